@@ -1,0 +1,216 @@
+//! Parses what stands between the attribute's parentheses.
+
+use std::ops::RangeInclusive;
+
+use proc_macro2::{TokenStream, TokenTree};
+use quote::{ToTokens, quote};
+use syn::{
+    Error, Expr, Ident, LitBool, LitStr, Path, Result, Token,
+    ext::IdentExt,
+    parse::{Parse, ParseStream, Parser, discouraged::Speculative},
+};
+
+use crate::{
+    closure::Closure,
+    errors::Errors,
+    literals::{self, Duration},
+};
+
+/// Every option, with the example that an error about it shows.
+const EXAMPLES: [(&str, &str); 15] = [
+    ("ttl", "ttl = \"24h\""),
+    ("lock_ttl", "lock_ttl = \"60s\""),
+    ("max_run", "max_run = \"15m\""),
+    ("scope", "scope = |user| user.id"),
+    ("replay_scope", "replay_scope = |user| &user.role"),
+    ("required", "required = true"),
+    ("header", "header = \"X-Request-Id\""),
+    ("key", "key = |event| &event.id"),
+    ("key_prefix", "key_prefix = \"billing\""),
+    ("fingerprint", "fingerprint = |order| order.amount"),
+    ("across_routes", "across_routes = true"),
+    ("store_status", "store_status = \"2xx,402\""),
+    ("release_on_error", "release_on_error = false"),
+    ("wait", "wait = \"10s\""),
+    ("crate", "crate = idem_runtime"),
+];
+
+pub(crate) enum Scope {
+    Shared,
+    From(Box<Closure>),
+}
+
+#[derive(Default)]
+pub(crate) struct Options {
+    pub(crate) ttl: Option<Duration>,
+    pub(crate) lock_ttl: Option<Duration>,
+    pub(crate) max_run: Option<Duration>,
+    pub(crate) wait: Option<Duration>,
+    pub(crate) required: Option<bool>,
+    pub(crate) across_routes: Option<bool>,
+    pub(crate) release_on_error: Option<bool>,
+    pub(crate) header: Option<String>,
+    pub(crate) key_prefix: Option<String>,
+    pub(crate) store_status: Option<Vec<RangeInclusive<u16>>>,
+    pub(crate) scope: Option<Scope>,
+    pub(crate) replay_scope: Option<Closure>,
+    pub(crate) key: Option<Closure>,
+    pub(crate) fingerprint: Option<Closure>,
+    runtime: Option<Path>,
+    written: Vec<Ident>,
+}
+
+impl Options {
+    pub(crate) fn parse(arguments: TokenStream, errors: &mut Errors) -> Self {
+        let mut options = Self::default();
+        let list = |input: ParseStream| {
+            while !input.is_empty() {
+                let attempt = input.fork();
+                match errors.keep(options.parse_one(&attempt)) {
+                    Some(()) => input.advance_to(&attempt),
+                    None => skip_option(input)?,
+                }
+                if !input.is_empty() && input.parse::<Option<Token![,]>>()?.is_none() {
+                    errors.keep::<()>(Err(input.error("expected `,` between two options")));
+                    skip_option(input)?;
+                    input.parse::<Option<Token![,]>>()?;
+                }
+            }
+            Ok(())
+        };
+        let outcome = list.parse2(arguments);
+        errors.keep(outcome);
+        options
+    }
+
+    fn parse_one(&mut self, input: ParseStream) -> Result<()> {
+        let name = input.call(Ident::parse_any).map_err(|error| {
+            Error::new(error.span(), "expected an option, such as `ttl = \"24h\"`")
+        })?;
+        let text = name.to_string();
+        let Some((_, example)) = EXAMPLES.iter().find(|(known, _)| *known == text) else {
+            return Err(unknown(&name));
+        };
+        if self.written(&text).is_some() {
+            return Err(Error::new(name.span(), format!("`{name}` is given twice: remove one")));
+        }
+        self.written.push(name.clone());
+
+        let value = Value { input, name: &name, example };
+        match text.as_str() {
+            "ttl" => self.ttl = Some(value.string(literals::duration)?),
+            "lock_ttl" => self.lock_ttl = Some(value.string(literals::duration)?),
+            "max_run" => self.max_run = Some(value.string(literals::duration)?),
+            "wait" => self.wait = Some(value.string(literals::duration)?),
+            "header" => self.header = Some(value.string(literals::header_name)?),
+            "key_prefix" => self.key_prefix = Some(value.string(literals::key_prefix)?),
+            "store_status" => self.store_status = Some(value.string(literals::statuses)?),
+            "required" => self.required = Some(value.flag()?),
+            "across_routes" => self.across_routes = Some(value.flag()?),
+            "release_on_error" => self.release_on_error = Some(value.flag()?),
+            "scope" => self.scope = Some(value.scope()?),
+            "replay_scope" => self.replay_scope = Some(value.closure()?),
+            "key" => self.key = Some(value.closure()?),
+            "fingerprint" => self.fingerprint = Some(value.closure()?),
+            _ => self.runtime = Some(value.parse("a path")?),
+        }
+        Ok(())
+    }
+
+    /// Where the user wrote this option's name.
+    pub(crate) fn written(&self, name: &str) -> Option<&Ident> {
+        self.written.iter().find(|written| *written == name)
+    }
+
+    pub(crate) fn closures(&self) -> impl Iterator<Item = &Closure> {
+        let scope = match &self.scope {
+            Some(Scope::From(closure)) => Some(&**closure),
+            Some(Scope::Shared) | None => None,
+        };
+        scope.into_iter().chain(&self.replay_scope).chain(&self.key).chain(&self.fingerprint)
+    }
+
+    /// The path of the one module that generated code may name.
+    pub(crate) fn runtime(&self) -> TokenStream {
+        let root = self.runtime.as_ref().map_or(quote!(::idem_runtime), Path::to_token_stream);
+        quote!(#root::__private)
+    }
+}
+
+/// The `= value` after an option's name.
+struct Value<'a> {
+    input: ParseStream<'a>,
+    name: &'a Ident,
+    example: &'a str,
+}
+
+impl Value<'_> {
+    fn parse<T: Parse>(&self, kind: &str) -> Result<T> {
+        let has_equals = self.input.parse::<Option<Token![=]>>()?.is_some();
+        if !has_equals || self.is_absent() {
+            return Err(self.expected(self.name, kind));
+        }
+        let first: TokenTree = self.input.fork().parse()?;
+        self.input.parse().map_err(|_| self.expected(first, kind))
+    }
+
+    fn is_absent(&self) -> bool {
+        self.input.is_empty() || self.input.peek(Token![,])
+    }
+
+    fn expected(&self, at: impl ToTokens, kind: &str) -> Error {
+        Error::new_spanned(at, format!("`{}` takes {kind}, as in `{}`", self.name, self.example))
+    }
+
+    fn string<T>(&self, read: fn(LitStr) -> Result<T>) -> Result<T> {
+        read(self.parse("a string")?)
+    }
+
+    fn flag(&self) -> Result<bool> {
+        if !self.input.peek(Token![=]) {
+            return Ok(true);
+        }
+        Ok(self.parse::<LitBool>("`true`, `false` or no value")?.value)
+    }
+
+    fn closure(&self) -> Result<Closure> {
+        const KIND: &str = "a closure or the path of a function";
+        let expression: Expr = self.parse(KIND)?;
+        Closure::read(&expression).unwrap_or_else(|| Err(self.expected(&expression, KIND)))
+    }
+
+    fn scope(&self) -> Result<Scope> {
+        Ok(match self.closure()? {
+            Closure::Path(path) if path.path.is_ident("shared") => Scope::Shared,
+            closure => Scope::From(Box::new(closure)),
+        })
+    }
+}
+
+fn unknown(name: &Ident) -> Error {
+    let written = name.to_string();
+    let names = EXAMPLES.map(|(known, _)| known);
+    let nearest = names
+        .iter()
+        .map(|known| (strsim::jaro_winkler(&written, known), known))
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .filter(|(likeness, _)| *likeness > 0.7);
+    let fix = match nearest {
+        Some((_, known)) => format!("did you mean `{known}`?"),
+        None => format!("the options are {}", names.join(", ")),
+    };
+    Error::new(name.span(), format!("unknown option `{name}`: {fix}"))
+}
+
+/// Moves to the comma that ends a faulty option, past those between a closure's bars.
+fn skip_option(input: ParseStream) -> Result<()> {
+    while !input.is_empty() && !input.peek(Token![,]) {
+        let closure = input.fork();
+        if closure.parse::<syn::ExprClosure>().is_ok() {
+            input.advance_to(&closure);
+        } else {
+            input.parse::<TokenTree>()?;
+        }
+    }
+    Ok(())
+}

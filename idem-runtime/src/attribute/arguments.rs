@@ -1,0 +1,90 @@
+//! The extractors that the attribute puts around a handler's first and last argument.
+//!
+//! It wraps and never adds: axum allows 16 arguments, and real handlers use them all.
+
+use std::convert::Infallible;
+
+use axum::{
+    extract::{FromRequest, FromRequestParts, Request},
+    http::request::Parts,
+    response::{IntoResponse, Response},
+};
+use futures_util::future::BoxFuture;
+
+use crate::http::BehindAttribute;
+
+/// Lets the `Operation` and `Tx` among the arguments know that the attribute is there.
+pub struct First<T>(pub T);
+
+impl<S: Send + Sync, T: FromRequestParts<S>> FromRequestParts<S> for First<T> {
+    type Rejection = T::Rejection;
+
+    async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, T::Rejection> {
+        head.extensions.insert(BehindAttribute);
+        T::from_request_parts(head, state).await.map(Self)
+    }
+}
+
+/// The last argument, together with the request.
+pub struct Last<T> {
+    pub(super) request: Request,
+    pub(super) argument: Argument<T>,
+}
+
+pub(super) type Extractor<T> =
+    Box<dyn FnOnce(Request) -> BoxFuture<'static, Result<T, Response>> + Send>;
+
+pub(super) enum Argument<T> {
+    /// It only needed the head, which now has any `Principal` that it set.
+    Extracted(T),
+    /// It takes the body. How that is read depends on the options, which the handler knows.
+    Deferred(Extractor<T>),
+}
+
+/// Tells the two implementations of `FromRequest` apart.
+pub enum ViaHead {}
+
+/// Tells the two implementations of `FromRequest` apart.
+pub enum ViaBody {}
+
+impl<S: Send + Sync, T: FromRequestParts<S>> FromRequest<S, ViaHead> for Last<T> {
+    type Rejection = T::Rejection;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, T::Rejection> {
+        let (mut head, body) = request.into_parts();
+        let First(value) = First::from_request_parts(&mut head, state).await?;
+        Ok(Self { request: Request::from_parts(head, body), argument: Argument::Extracted(value) })
+    }
+}
+
+impl<S, T> FromRequest<S, ViaBody> for Last<T>
+where
+    S: Clone + Send + Sync + 'static,
+    T: FromRequest<S> + Send + 'static,
+{
+    type Rejection = Infallible;
+
+    fn from_request(
+        request: Request,
+        state: &S,
+    ) -> impl Future<Output = Result<Self, Infallible>> + Send {
+        let state = state.clone();
+        let extractor: Extractor<T> = Box::new(move |request| {
+            Box::pin(async move {
+                T::from_request(request, &state).await.map_err(IntoResponse::into_response)
+            })
+        });
+        std::future::ready(Ok(Self { request, argument: Argument::Deferred(extractor) }))
+    }
+}
+
+/// The argument of a handler that was written without any.
+pub struct NoArguments;
+
+impl<S: Send + Sync> FromRequestParts<S> for NoArguments {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(_: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(Self)
+    }
+}

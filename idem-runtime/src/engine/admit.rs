@@ -1,0 +1,165 @@
+//! Decides whether a request runs, replays or is refused.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use tokio::{sync::OwnedSemaphorePermit, time::Instant};
+
+use super::{
+    Admission, Attempt, Engine, Lease, OnFailure,
+    abandoned::InFlight,
+    settle::{Origin, Ticket},
+};
+use crate::{
+    Error,
+    store::{
+        Claimed, OwnerToken, Record, RecordState, SpentCause, StoreError,
+        format::{self, Ending, Stamp},
+    },
+    telemetry,
+};
+
+/// How often one attempt asks a store whose record keeps changing under it.
+const ROUNDS: u32 = 5;
+const PAUSE_WHEN_CONTENDED: Duration = Duration::from_millis(2);
+
+pub(super) enum Step {
+    Admitted(Admission),
+    /// The key has a record, and this is the answer that it gives.
+    Answered(Record, Result<Admission, Error>),
+}
+
+impl Engine {
+    pub(crate) async fn admit(self: &Arc<Self>, attempt: &Attempt) -> Result<Admission, Error> {
+        let answer = match self.claim(attempt).await {
+            Ok(Step::Admitted(admission)) => Ok(admission),
+            Ok(Step::Answered(_, answer)) => answer,
+            Err(error) => Err(error),
+        };
+        match answer {
+            Err(Error::InProgress) if !attempt.policy.wait.is_zero() => {
+                Box::pin(self.wait(attempt)).await
+            }
+            answer => answer,
+        }
+    }
+
+    pub(super) async fn claim(self: &Arc<Self>, attempt: &Attempt) -> Result<Step, Error> {
+        let began = Instant::now();
+        let mut ticket = Ticket {
+            key: attempt.key.clone(),
+            owner: OwnerToken::random(),
+            stamp: Stamp {
+                claimed_at: SystemTime::now(),
+                fingerprint: attempt.fingerprint,
+                replay_scope: attempt.replay_scope,
+            },
+            policy: attempt.policy,
+            origin: Origin::NewKey,
+        };
+        let mut permit = None;
+        for round in 1..=ROUNDS {
+            let call = self.store.start_claim(ticket.claim());
+            let record = match InFlight::new(self, &ticket, call).finish("claim").await? {
+                Claimed::Won => return self.begin(ticket, began, permit).await,
+                Claimed::Taken(record) if record.owner == ticket.owner => {
+                    return self.begin(ticket, began, permit).await;
+                }
+                Claimed::Taken(record) => record,
+                Claimed::Contended => {
+                    tokio::time::sleep(PAUSE_WHEN_CONTENDED * round).await;
+                    continue;
+                }
+            };
+            let original = match judge(attempt, &record) {
+                Verdict::Answer(answer) => return Ok(Step::Answered(record, answer)),
+                // The last round only looks, in case a takeover that seemed to fail had won.
+                Verdict::TakeOver(_) if round == ROUNDS => break,
+                Verdict::TakeOver(original) => original,
+            };
+            // The first attempt's fingerprint stays, and with it the downstream keys.
+            ticket.stamp = Stamp { replay_scope: attempt.replay_scope, ..original };
+            ticket.origin = Origin::Takeover;
+            permit = self.permit(permit)?;
+            let call = self.store.start_take_over(ticket.claim(), record.owner);
+            if InFlight::new(self, &ticket, call).finish("take_over").await? {
+                return self.begin(ticket, began, permit).await;
+            }
+        }
+        Err(Error::InProgress)
+    }
+
+    /// Turns a won claim into a lease, unless the run must not start after all.
+    async fn begin(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        began: Instant,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> Result<Step, Error> {
+        let mut lease = Lease::new(self, ticket, began);
+        let refusal = match self.permit(permit) {
+            Err(overloaded) => overloaded,
+            Ok(permit) => match lease.confirm().await {
+                Err(refusal) => refusal,
+                Ok(()) => {
+                    if lease.is_takeover() {
+                        telemetry::takeover(lease.key());
+                    }
+                    lease.hold(permit);
+                    return Ok(Step::Admitted(Admission::Run(lease)));
+                }
+            },
+        };
+        // A store that has just failed gets no second timeout: the dropped lease frees the key.
+        if matches!(refusal, Error::Overloaded) {
+            Box::pin(lease.give_back()).await;
+        }
+        Err(refusal)
+    }
+
+    fn permit(
+        &self,
+        held: Option<OwnedSemaphorePermit>,
+    ) -> Result<Option<OwnedSemaphorePermit>, Error> {
+        match (&self.run_permits, held) {
+            (Some(permits), None) => {
+                Arc::clone(permits).try_acquire_owned().map(Some).or(Err(Error::Overloaded))
+            }
+            (_, held) => Ok(held),
+        }
+    }
+}
+
+pub(super) enum Verdict {
+    Answer(Result<Admission, Error>),
+    TakeOver(Stamp),
+}
+
+/// The table of answers: what someone else's record means for this attempt.
+pub(super) fn judge(attempt: &Attempt, record: &Record) -> Verdict {
+    let (stamp, ending) = match format::decode(&record.data) {
+        Ok(decoded) => decoded,
+        Err(error) => return Verdict::Answer(Err(Error::StoreUnavailable(error))),
+    };
+    if !stamp.fingerprint.matches(&attempt.fingerprint) {
+        return Verdict::Answer(Err(Error::KeyReused));
+    }
+    Verdict::Answer(match (record.state, ending) {
+        (RecordState::Leased, Ending::Running) => Err(Error::InProgress),
+        (RecordState::LeaseEnded, Ending::Running) => match attempt.policy.on_failure {
+            OnFailure::Release => return Verdict::TakeOver(stamp),
+            OnFailure::Spend => {
+                Err(Error::NotReplayable { cause: SpentCause::Crashed, status: None })
+            }
+        },
+        (RecordState::Completed, Ending::Running)
+        | (RecordState::Leased | RecordState::LeaseEnded, _) => {
+            Err(Error::StoreUnavailable(StoreError::unreadable()))
+        }
+        _ if stamp.replay_scope != attempt.replay_scope => Err(Error::ReplayScope),
+        (_, Ending::Result { status, payload }) => Ok(Admission::Replay { status, payload }),
+        (_, Ending::Spent { status, cause }) => Err(Error::NotReplayable { cause, status }),
+    })
+}

@@ -1,0 +1,93 @@
+//! The store, with a timeout and a measurement around every call.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use tokio::time::Instant;
+
+use crate::{
+    store::{AnyStore, Claim, Claimed, OwnerToken, Record, StorageKey, StoreError},
+    support::task,
+    telemetry::StoreCall,
+};
+
+pub(super) type Pending<T> = BoxFuture<'static, Result<T, StoreError>>;
+
+#[derive(Clone)]
+pub(crate) struct Calls {
+    pub(crate) inner: AnyStore,
+    pub(super) timeout: Duration,
+}
+
+impl Calls {
+    pub(super) fn new(inner: AnyStore, timeout: Duration) -> Self {
+        Self { inner, timeout }
+    }
+
+    pub(super) async fn timed<T>(
+        &self,
+        name: &'static str,
+        call: impl Future<Output = Result<T, StoreError>> + Unpin,
+    ) -> Result<T, StoreError> {
+        let measurement = StoreCall::start(name);
+        let result =
+            task::within(|| Instant::now() + self.timeout, call).await.unwrap_or_else(|| {
+                Err(StoreError::context(
+                    name,
+                    format!("the store did not answer within {:?}", self.timeout),
+                ))
+            });
+        measurement.finish(result.as_ref().err());
+        result
+    }
+
+    /// Not timed yet: whoever starts a claim also sees to it if it is abandoned.
+    pub(super) fn start_claim(&self, claim: Claim) -> Pending<Claimed> {
+        Arc::clone(&self.inner.0).boxed_claim(claim)
+    }
+
+    pub(super) fn start_take_over(&self, claim: Claim, previous: OwnerToken) -> Pending<bool> {
+        Arc::clone(&self.inner.0).boxed_take_over(claim, previous)
+    }
+
+    pub(super) async fn renew(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        lease: Duration,
+        ttl: Duration,
+    ) -> Result<bool, StoreError> {
+        self.timed("renew", self.inner.0.boxed_renew(key, owner, lease, ttl)).await
+    }
+
+    pub(super) async fn complete(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        data: Bytes,
+        ttl: Duration,
+    ) -> Result<bool, StoreError> {
+        self.timed("complete", self.inner.0.boxed_complete(key, owner, data, ttl)).await
+    }
+
+    pub(super) async fn release(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+    ) -> Result<(), StoreError> {
+        self.timed("release", self.inner.0.boxed_release(key, owner)).await
+    }
+
+    pub(crate) async fn get(&self, key: &StorageKey) -> Result<Option<Record>, StoreError> {
+        self.timed("get", self.inner.0.boxed_get(key)).await
+    }
+
+    pub(crate) async fn forget(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+    ) -> Result<bool, StoreError> {
+        self.timed("forget", self.inner.0.boxed_forget(key, owner)).await
+    }
+}

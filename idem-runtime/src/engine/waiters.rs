@@ -1,0 +1,125 @@
+//! `wait`: duplicates of one key queue up, and only the one in front asks the store.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+};
+
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout_at},
+};
+
+use super::{
+    Admission, Attempt, Engine,
+    admit::{self, Step, Verdict},
+};
+use crate::{
+    Error,
+    store::{Record, StorageKey, StoreError},
+    support::{binary::Digest, lock, task::Backoff},
+};
+
+#[derive(Default)]
+pub(super) struct Waiters {
+    queues: Mutex<HashMap<Digest, Arc<Queue>>>,
+    /// Lets a run that nobody waits for finish without the lock.
+    count: AtomicUsize,
+}
+
+struct Queue {
+    front: tokio::sync::Mutex<Poller>,
+    /// Rung when a run in this process settles. Runs elsewhere are found by polling.
+    settled: Notify,
+}
+
+struct Poller {
+    backoff: Backoff,
+    /// The latest answer that ended someone's wait, and when it was asked for.
+    last: Option<(Instant, Result<Record, StoreError>)>,
+}
+
+impl Waiters {
+    pub(super) fn wake(&self, key: &StorageKey) {
+        if self.count.load(SeqCst) > 0
+            && let Some(queue) = lock(&self.queues).get(&key.identity)
+        {
+            queue.settled.notify_one();
+        }
+    }
+
+    fn join(&self, key: &StorageKey) -> Place<'_> {
+        self.count.fetch_add(1, SeqCst);
+        let new_queue = || {
+            let poller = Poller { backoff: Backoff::from_millis(5, 200), last: None };
+            Arc::new(Queue { front: poller.into(), settled: Notify::new() })
+        };
+        let queue = Arc::clone(lock(&self.queues).entry(key.identity).or_insert_with(new_queue));
+        Place { waiters: self, identity: key.identity, queue: Some(queue) }
+    }
+}
+
+struct Place<'a> {
+    waiters: &'a Waiters,
+    identity: Digest,
+    queue: Option<Arc<Queue>>,
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let mut queues = lock(&self.waiters.queues);
+        // Counted and dropped under the lock, so that exactly one leaver sees itself as the last.
+        if self.queue.take().is_some_and(|queue| Arc::strong_count(&queue) == 2) {
+            queues.remove(&self.identity);
+        }
+        self.waiters.count.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Engine {
+    pub(super) async fn wait(self: &Arc<Self>, attempt: &Attempt) -> Result<Admission, Error> {
+        let joined = Instant::now();
+        let deadline = joined + attempt.policy.wait;
+        let place = self.waiters.join(&attempt.key);
+        let Some(queue) = &place.queue else { return Err(Error::InProgress) };
+        let mut poller =
+            timeout_at(deadline, queue.front.lock()).await.or(Err(Error::InProgress))?;
+
+        if let Some((_, seen)) = poller.last.as_ref().filter(|(asked, _)| *asked >= joined) {
+            match admit::judge(
+                attempt,
+                seen.as_ref().map_err(|error| Error::StoreUnavailable(error.clone()))?,
+            ) {
+                Verdict::Answer(Err(Error::InProgress)) | Verdict::TakeOver(_) => {}
+                Verdict::Answer(answer) => return answer,
+            }
+        }
+        loop {
+            let pause = poller.backoff.pause();
+            tokio::select! {
+                biased;
+                () = tokio::time::sleep_until(deadline) => return Err(Error::InProgress),
+                () = queue.settled.notified() => {}
+                () = sleep(pause) => {}
+            }
+            let asked = Instant::now();
+            match self.claim(attempt).await {
+                Ok(Step::Answered(_, Err(Error::InProgress))) | Err(Error::InProgress) => {}
+                Ok(Step::Admitted(admission)) => return Ok(admission),
+                Ok(Step::Answered(record, answer)) => {
+                    poller.last = Some((asked, Ok(record)));
+                    return answer;
+                }
+                Err(error) => {
+                    if let Error::StoreUnavailable(cause) = &error {
+                        poller.last = Some((asked, Err(cause.clone())));
+                    }
+                    return Err(error);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! One request on its way to the engine: its key, scope and fingerprint, as they become known.
+
+use std::sync::Arc;
+
+use axum::{
+    extract::{MatchedPath, OriginalUri},
+    http::request::Parts,
+    response::Response,
+};
+
+use super::{Provided, Service, caller::Caller};
+use crate::{
+    Error,
+    engine::{Attempt, Context},
+    fingerprint::{self, Canonical, Content},
+    identity::{self, Key, KeyWriter, Scope, Target},
+    options::{Effective, Options},
+    telemetry::{self, Outcome},
+};
+
+/// A response that ends a request before the engine sees it.
+pub type Refusal = Box<Response>;
+
+/// A request whose extractors have run.
+pub struct Call {
+    pub(super) service: Arc<Service>,
+    pub(super) options: Arc<Options>,
+    /// Only kept where a key is possible.
+    pub(super) head: Option<Box<Parts>>,
+    pub(super) route: Route,
+    pub(super) key: Option<Key>,
+    pub(super) context: Option<Arc<Context>>,
+    scope: Option<Scope>,
+    replay_scope: Option<KeyWriter>,
+    content: Content,
+}
+
+/// The route's template, for logs and metrics.
+#[derive(Clone)]
+pub(crate) struct Route(Option<MatchedPath>);
+
+impl Route {
+    pub(crate) fn of(extensions: &axum::http::Extensions) -> Self {
+        Self(extensions.get().cloned())
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        self.0.as_ref().map_or("unmatched", MatchedPath::as_str)
+    }
+}
+
+impl Call {
+    pub(crate) fn new(service: Arc<Service>, options: Arc<Options>, route: Route) -> Self {
+        Self {
+            service,
+            options,
+            route,
+            head: None,
+            key: None,
+            context: None,
+            scope: None,
+            replay_scope: None,
+            content: Content::Unread,
+        }
+    }
+
+    pub(crate) fn options(&self) -> Effective<'_> {
+        self.options.over(&self.service.defaults)
+    }
+
+    pub(crate) fn set_head(&mut self, head: Parts) {
+        self.head = Some(Box::new(head));
+    }
+
+    pub(crate) fn set_content(&mut self, content: Content) {
+        self.content = content;
+    }
+
+    pub(crate) fn set_context(&mut self, context: Option<Arc<Context>>) {
+        self.context = context;
+    }
+
+    /// The request's head, for a closure.
+    pub fn head(&self) -> &Parts {
+        self.head.as_ref().expect("closures run only for a request that may have a key")
+    }
+
+    /// Whether the request has a key.
+    pub fn is_keyed(&self) -> bool {
+        self.key.is_some()
+    }
+
+    /// Takes what was read from the key's header.
+    pub(crate) fn accept_key(&mut self, key: Result<Option<Key>, Error>) -> Result<(), Refusal> {
+        self.key = key.map_err(|error| self.refuse(&error))?;
+        if self.key.is_none() && self.options().is_required() {
+            return Err(self.refuse(&Error::KeyMissing));
+        }
+        Ok(())
+    }
+
+    /// Takes the value of the `key` closure.
+    pub fn set_key(&mut self, value: Provided) -> Result<(), Refusal> {
+        let key = self.provided(value)?.map(Key::new).transpose();
+        self.accept_key(key)
+    }
+
+    /// Takes the value of the `scope` closure.
+    pub fn set_scope(&mut self, value: Provided) -> Result<(), Refusal> {
+        self.scope =
+            self.provided(value)?.and_then(KeyWriter::non_empty).as_ref().map(Scope::given);
+        Ok(())
+    }
+
+    /// `scope = shared`.
+    pub fn share_scope(&mut self) {
+        self.scope = Some(Scope::shared());
+    }
+
+    /// Takes the value of the `replay_scope` closure.
+    pub fn set_replay_scope(&mut self, value: Provided) -> Result<(), Refusal> {
+        self.replay_scope = self.provided(value)?.and_then(KeyWriter::non_empty);
+        Ok(())
+    }
+
+    /// Takes the value of the `fingerprint` closure.
+    pub fn set_fingerprint(&mut self, value: StandIn) -> Result<(), Refusal> {
+        self.content = Content::StandIn(value.0.map_err(|error| self.refuse(&error))?);
+        Ok(())
+    }
+
+    fn provided(&self, value: Provided) -> Result<Option<KeyWriter>, Refusal> {
+        value.0.map_err(|response| self.rejected(*response))
+    }
+
+    /// Reports that the service's own code has refused the request.
+    pub(crate) fn rejected(&self, response: Response) -> Refusal {
+        telemetry::request(self.route.as_str(), None, Outcome::Rejected);
+        Box::new(response)
+    }
+
+    pub(crate) fn refuse(&self, error: &Error) -> Refusal {
+        Box::new(self.service.wire.refuse(&self.route, None, error))
+    }
+
+    /// What the engine needs to know. The buffered body is let go of here.
+    pub(super) fn attempt(&mut self, key: &Key) -> Result<Attempt, Error> {
+        let content = std::mem::replace(&mut self.content, Content::Unread);
+        let scope = self.scope.take();
+        let (head, options) = (self.head(), self.options());
+        let Caller { scope, cookies } = match scope {
+            Some(scope) => scope.into(),
+            None => self.service.callers.identify(head)?,
+        };
+        let full_path =
+            head.extensions.get::<OriginalUri>().map_or(&head.uri, |original| &original.0).path();
+        let route = Target::Route { method: head.method.as_str(), path: full_path };
+        let (target, unnamed_route) = match options.is_across_routes() {
+            true => (Target::AllRoutes, Some(route)),
+            false => (route, None),
+        };
+        Ok(Attempt {
+            key: identity::storage_key(options.key_prefix(), &scope, target, key),
+            fingerprint: fingerprint::of(
+                key,
+                unnamed_route,
+                head.uri.query().unwrap_or(""),
+                &content,
+            ),
+            replay_scope: identity::replay_scope(key, self.replay_scope.as_ref(), &cookies),
+            policy: options.policy(),
+        })
+    }
+}
+
+/// The value of a `fingerprint` closure.
+pub struct StandIn(Result<Canonical, Error>);
+
+impl StandIn {
+    pub(crate) fn of(value: &impl serde::Serialize) -> Self {
+        Self(fingerprint::serialized::read(value))
+    }
+}

@@ -1,0 +1,68 @@
+//! Buffers a request's body, and reads it by its content type.
+
+use axum::{
+    BoxError, RequestExt,
+    body::Body,
+    extract::Request,
+    http::{HeaderMap, StatusCode, header::CONTENT_TYPE, request::Parts},
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use http_body_util::{BodyExt, LengthLimitError};
+
+use super::relay::{self, Buffered};
+use crate::fingerprint::{Canonical, form, json, multipart};
+
+/// A body that is over the limit, or that broke off.
+pub(crate) struct Unreadable(BoxError);
+
+/// Reads the body under axum's `DefaultBodyLimit`.
+pub(crate) async fn buffer(request: Request) -> (Parts, Result<Buffered, Unreadable>) {
+    let (head, body) = request.with_limited_body().into_parts();
+    let buffered = match body.collect().await {
+        Ok(frames) => Ok(Buffered {
+            trailers: frames.trailers().cloned().map(Box::new),
+            bytes: frames.to_bytes(),
+        }),
+        Err(error) => Err(Unreadable(innermost(error.into()))),
+    };
+    (head, buffered)
+}
+
+/// axum's extractors look for the length limit's error under a fixed number of wrappers.
+fn innermost(error: BoxError) -> BoxError {
+    error
+        .downcast::<axum::Error>()
+        .map_or_else(|error| error, |wrapper| innermost(wrapper.into_inner()))
+}
+
+impl Unreadable {
+    /// What axum's own extractors answer.
+    pub(crate) fn response(&self) -> Response {
+        let is_too_large = self.0.is::<LengthLimitError>();
+        let status =
+            if is_too_large { StatusCode::PAYLOAD_TOO_LARGE } else { StatusCode::BAD_REQUEST };
+        (status, format!("Failed to buffer the request body: {}", self.0)).into_response()
+    }
+
+    /// A body that fails in the same way, for the handler's own extractor to reject.
+    pub(crate) fn into_body(self) -> Body {
+        relay::failing(self.0)
+    }
+}
+
+pub(crate) fn read_by_content_type(headers: &HeaderMap, body: &Bytes) -> Option<Canonical> {
+    let content_type = headers.get(CONTENT_TYPE)?.to_str().ok()?;
+    match media_type(headers)?.as_str() {
+        "application/x-www-form-urlencoded" => Some(form::read(body)),
+        "multipart/form-data" => multipart::read(content_type, body.clone()),
+        other if other == "application/json" || other.ends_with("+json") => json::read(body),
+        _ => None,
+    }
+}
+
+/// The content type in lower case, without its parameters.
+fn media_type(headers: &HeaderMap) -> Option<String> {
+    let content_type = headers.get(CONTENT_TYPE)?.to_str().ok()?;
+    Some(content_type.split(';').next()?.trim().to_ascii_lowercase())
+}

@@ -1,0 +1,130 @@
+//! Copies a response's body into its record, up to the response limit and `max_run`.
+
+use std::collections::VecDeque;
+
+use axum::{body::Body, http::HeaderMap};
+use bytes::Bytes;
+use http_body::{Body as _, Frame};
+use http_body_util::BodyExt;
+use smallvec::SmallVec;
+use tracing::Instrument;
+
+use super::{
+    relay::{self, Buffered, Piece},
+    stored::Draft,
+};
+use crate::{Error, SpentCause, engine::Lease, support::task};
+
+/// Reads the whole body and settles, and only then gives the body to the client.
+pub(super) async fn hold_back(
+    mut lease: Lease,
+    status: u16,
+    draft: Draft,
+    body: Body,
+) -> Result<Body, Error> {
+    if !lease.has_transaction() {
+        lease.mark_succeeded(SpentCause::StreamFailed, Some(status));
+    }
+    let mut taken = Taken::default();
+    match taken.read(&lease, body, |_| ()).await {
+        Ok(()) => {
+            let whole = taken.into_whole();
+            lease.succeed(draft.finish(&whole)).await?;
+            Ok(whole.into())
+        }
+        Err((cause, rest)) => {
+            lease.spend(cause, Some(status)).await?;
+            Ok(relay::resumed(taken.into_frames(), rest))
+        }
+    }
+}
+
+/// Gives the body to the client as it comes. A task reads it, to its end even if the client leaves.
+pub(super) fn pass_on(mut lease: Lease, status: u16, draft: Draft, body: Body) -> Body {
+    lease.mark_succeeded(SpentCause::StreamFailed, Some(status));
+    let (client, relayed) = relay::channel();
+    let recording = async move {
+        let mut taken = Taken::default();
+        let send = |bytes: &Bytes| drop(client.send(Piece::Frame(Frame::data(bytes.clone()))));
+        // Only a transaction makes settling fail, and a response with one is held back.
+        let rest = match taken.read(&lease, body, send).await {
+            Ok(()) => {
+                let whole = taken.into_whole();
+                lease.succeed(draft.finish(&whole)).await.ok();
+                Buffered { bytes: Bytes::new(), ..whole }.into()
+            }
+            Err((cause, rest)) => {
+                lease.spend(cause, Some(status)).await.ok();
+                rest
+            }
+        };
+        client.send(Piece::Rest(rest)).ok();
+    };
+    task::spawn(recording.in_current_span());
+    relayed
+}
+
+/// As much of a response's body as has been read.
+#[derive(Default)]
+struct Taken {
+    chunks: SmallVec<[Bytes; 1]>,
+    size: usize,
+    trailers: Option<Box<HeaderMap>>,
+}
+
+impl Taken {
+    /// Reads to the end, or else says why not and returns what is left.
+    async fn read(
+        &mut self,
+        lease: &Lease,
+        mut body: Body,
+        mut on_chunk: impl FnMut(&Bytes),
+    ) -> Result<(), (SpentCause, Body)> {
+        while !body.is_end_stream() {
+            let frame = match task::within(|| lease.deadline(), body.frame()).await {
+                Some(Some(Ok(frame))) => frame,
+                Some(None) => break,
+                Some(Some(Err(error))) => {
+                    return Err((SpentCause::StreamFailed, relay::failing(error)));
+                }
+                None => return Err((SpentCause::TimedOut, body)),
+            };
+            match frame.into_data() {
+                Ok(chunk) if chunk.is_empty() => {}
+                Ok(chunk) => {
+                    on_chunk(&chunk);
+                    self.size += chunk.len();
+                    self.chunks.push(chunk);
+                }
+                // Trailers end a body.
+                Err(frame) => {
+                    self.trailers = frame.into_trailers().ok().map(Box::new);
+                    break;
+                }
+            }
+            if self.size > lease.result_limit() {
+                return Err((SpentCause::TooLarge, body));
+            }
+            if !body.is_end_stream() {
+                // A body that is always ready must neither hog the thread nor outrun the deadline.
+                tokio::task::coop::consume_budget().await;
+                if tokio::time::Instant::now() > lease.deadline() {
+                    return Err((SpentCause::TimedOut, body));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn into_whole(mut self) -> Buffered {
+        let bytes = match self.chunks.len() {
+            0 | 1 => self.chunks.pop().unwrap_or_default(),
+            _ => self.chunks.concat().into(),
+        };
+        Buffered { bytes, trailers: self.trailers }
+    }
+
+    fn into_frames(self) -> VecDeque<Frame<Bytes>> {
+        self.chunks.into_iter().map(Frame::data).collect()
+    }
+}

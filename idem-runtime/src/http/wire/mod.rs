@@ -1,0 +1,109 @@
+//! How errors and replays look to a client.
+
+pub(crate) mod problem;
+pub(crate) mod stripe;
+
+use std::sync::Arc;
+
+use axum::{
+    http::{HeaderName, HeaderValue, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+
+use super::call::Route;
+use crate::{
+    Error,
+    store::StorageKey,
+    telemetry::{self, Outcome},
+};
+
+pub(crate) type Renderer = Arc<dyn Fn(&Error) -> Response + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) struct Wire {
+    pub(crate) render: Renderer,
+    pub(crate) replay_header: HeaderName,
+    /// Whether an error status is replayed too, where no `store_status` is set.
+    pub(crate) replays_failures: bool,
+    /// Goes on a replayed error, for clients that would retry it in vain.
+    pub(crate) final_failure_header: Option<(HeaderName, HeaderValue)>,
+}
+
+/// A response extension: idem refused this request, so a layer above has nothing to record.
+#[derive(Clone, Copy)]
+pub(super) struct NeverRan;
+
+impl Default for Wire {
+    fn default() -> Self {
+        Self {
+            render: Arc::new(|error| problem::render(error, error.status(), None)),
+            replay_header: HeaderName::from_static("idempotent-replay"),
+            replays_failures: false,
+            final_failure_header: None,
+        }
+    }
+}
+
+impl Wire {
+    pub(crate) fn error_response(&self, error: &Error) -> Response {
+        with_retry_after(error, (self.render)(error))
+    }
+
+    /// Reports the error, and makes its response.
+    pub(crate) fn refuse(
+        &self,
+        route: &Route,
+        record: Option<&StorageKey>,
+        error: &Error,
+    ) -> Response {
+        telemetry::request(route.as_str(), record, Outcome::Error(error));
+        let mut response = self.error_response(error);
+        if matches!(error, Error::NotConfigured { .. }) {
+            response.extensions_mut().insert(NeverRan);
+        }
+        response
+    }
+
+    pub(super) fn mark_replay(&self, mut response: Response) -> Response {
+        let is_failure = response.status().as_u16() >= 400;
+        let headers = response.headers_mut();
+        // A stored response can have as many headers as a map holds. Then it goes unmarked.
+        headers.try_insert(&self.replay_header, HeaderValue::from_static("true")).ok();
+        if let Some((name, value)) = self.final_failure_header.as_ref().filter(|_| is_failure) {
+            headers.try_insert(name, value.clone()).ok();
+        }
+        response
+    }
+}
+
+fn with_retry_after(error: &Error, mut response: Response) -> Response {
+    if let Some(pause) = error.retry_after() {
+        response.headers_mut().entry(header::RETRY_AFTER).or_insert(pause.as_secs().into());
+    }
+    response
+}
+
+impl Error {
+    /// The HTTP status that this error has unless a preset or a renderer gives it another.
+    pub fn status(&self) -> StatusCode {
+        match self {
+            Self::KeyInvalid { .. } => StatusCode::BAD_REQUEST,
+            Self::KeyMissing | Self::KeyReused => StatusCode::UNPROCESSABLE_ENTITY,
+            Self::InProgress | Self::ReplayScope | Self::NotReplayable { .. } => {
+                StatusCode::CONFLICT
+            }
+            Self::StoreUnavailable(_)
+            | Self::CommitFailed(_)
+            | Self::TimedOut
+            | Self::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
+            Self::NotConfigured { .. } | Self::ScopeUnknown => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+}
+
+/// The default rendering: RFC 9457 problem details with a `code` member.
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        with_retry_after(&self, problem::render(&self, self.status(), None))
+    }
+}

@@ -1,0 +1,250 @@
+//! The engine without HTTP: for queue consumers, cron jobs and commands.
+
+use std::{fmt, sync::Arc};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    Error, Idempotency, KeyPart, KeyWriter, Operation, Scope, SpentCause,
+    engine::{Admission, Attempt, Context, Lease},
+    fingerprint::{self, Content, serialized},
+    identity::{self, Key, Target},
+    options::{Options, engine_setters},
+    telemetry::{self, Outcome},
+};
+
+/// A kind of work with its own key space and options, from [`Idempotency::job`].
+///
+/// ```
+/// # use idem_runtime::{Idempotency, MemoryStore, RunError};
+/// # async fn send_invoice(_: u64, _: String) -> std::io::Result<u64> { Ok(1) }
+/// # #[tokio::main] async fn main() -> Result<(), RunError<std::io::Error>> {
+/// # let (idem, tenant, message_id, order) = (Idempotency::new(MemoryStore::new()), 1, "m1", 7);
+/// let invoice = idem
+///     .job("send-invoice")
+///     .scope(tenant)
+///     .run(message_id, &order, |operation| send_invoice(order, operation.downstream_key("mail")))
+///     .await?;
+/// println!("invoice {}, replayed: {}", invoice.value, invoice.replayed);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Job {
+    idem: Idempotency,
+    name: &'static str,
+    options: Options,
+    /// `None` if it was given and empty.
+    scope: Option<Scope>,
+    replay_scope: Option<KeyWriter>,
+}
+
+/// The result of a job's work.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RunOutput<T> {
+    /// What the work returned, now or the first time.
+    pub value: T,
+    /// Whether it came from the store, without running the work.
+    pub replayed: bool,
+}
+
+/// Why a job has no result.
+#[derive(Clone, Debug)]
+pub enum RunError<E> {
+    /// The work ran, and returned this.
+    Work(E),
+    /// idem refused to run the work, or stopped it at `max_run`.
+    Idempotency(Error),
+}
+
+impl Idempotency {
+    /// Starts describing a kind of work. Its `name` is its key space, so keep it across deploys.
+    /// It also labels its logs and metrics.
+    pub fn job(&self, name: &'static str) -> Job {
+        Job {
+            idem: self.clone(),
+            name,
+            options: Options::default(),
+            scope: Some(Scope::shared()),
+            replay_scope: None,
+        }
+    }
+
+    /// Runs `work` once for `key`, or returns its stored result: [`Job::run`] for the job `run`,
+    /// with the service's defaults.
+    ///
+    /// # Errors
+    ///
+    /// As [`Job::run`].
+    pub async fn run<T, E, F>(
+        &self,
+        key: impl KeyPart,
+        request: &(impl Serialize + ?Sized),
+        work: impl FnOnce(Operation) -> F,
+    ) -> Result<RunOutput<T>, RunError<E>>
+    where
+        T: Serialize + DeserializeOwned,
+        F: Future<Output = Result<T, E>>,
+    {
+        self.job("run").run(key, request, work).await
+    }
+}
+
+impl Job {
+    fn options_mut(&mut self) -> &mut Options {
+        &mut self.options
+    }
+
+    engine_setters!();
+
+    /// Whose keys these are. Without it they are [shared](Scope::shared), since a job has no
+    /// caller. An empty string is `scope_unknown`.
+    pub fn scope(self, scope: impl KeyPart) -> Self {
+        Self { scope: KeyWriter::of(&scope).non_empty().as_ref().map(Scope::given), ..self }
+    }
+
+    /// A value that must be unchanged for a replay.
+    pub fn replay_scope(self, value: impl KeyPart) -> Self {
+        Self { replay_scope: KeyWriter::of(&value).non_empty(), ..self }
+    }
+
+    /// Runs `work` once for `key`, or returns its stored result.
+    ///
+    /// `request` tells a redelivery from different work under the same key. All that it serializes
+    /// counts, except the order of struct fields and map entries. A set serializes as a list, so
+    /// use a `BTreeSet`, not a `HashSet`. A field that serde skips does not count.
+    ///
+    /// The result is stored as JSON. If it is too large or does not serialize, this call returns
+    /// it and the key is spent. If it no longer deserializes, that is `not_replayable`.
+    ///
+    /// # Cancellation
+    ///
+    /// Dropping the future drops the work, and counts as a crash: the next attempt is a takeover,
+    /// or is refused under `release_on_error(false)`. Once the work has returned, its result is
+    /// stored even if the future is dropped.
+    ///
+    /// # Errors
+    ///
+    /// The work's own error, which releases the key unless `release_on_error(false)` is set, or
+    /// one of idem's.
+    pub async fn run<T, E, F>(
+        &self,
+        key: impl KeyPart,
+        request: &(impl Serialize + ?Sized),
+        work: impl FnOnce(Operation) -> F,
+    ) -> Result<RunOutput<T>, RunError<E>>
+    where
+        T: Serialize + DeserializeOwned,
+        F: Future<Output = Result<T, E>>,
+    {
+        let (key, attempt) = self
+            .attempt(key, request)
+            .inspect_err(|error| telemetry::request(self.name, None, Outcome::Error(error)))?;
+        let result = match self.idem.0.engine.admit(&attempt).await {
+            Ok(Admission::Run(lease)) => self.execute(lease, key, work).await,
+            Ok(Admission::Replay { payload, .. }) => match serde_json::from_slice(&payload) {
+                Ok(value) => Ok(RunOutput { value, replayed: true }),
+                Err(_) => {
+                    Err(Error::NotReplayable { cause: SpentCause::Incompatible, status: None }
+                        .into())
+                }
+            },
+            Err(error) => Err(error.into()),
+        };
+        let outcome = match &result {
+            Ok(RunOutput { replayed: true, .. }) => Outcome::Replayed,
+            Ok(_) => Outcome::Executed,
+            Err(RunError::Work(_)) => Outcome::Failed,
+            Err(RunError::Idempotency(error)) => Outcome::Error(error),
+        };
+        telemetry::request(self.name, Some(&attempt.key), outcome);
+        result
+    }
+
+    fn attempt(
+        &self,
+        key: impl KeyPart,
+        request: &(impl Serialize + ?Sized),
+    ) -> Result<(Key, Attempt), Error> {
+        let key = Key::new(KeyWriter::of(&key))?;
+        let scope = self.scope.as_ref().ok_or(Error::ScopeUnknown)?;
+        let options = self.options.over(&self.idem.0.defaults);
+        let attempt = Attempt {
+            key: identity::storage_key(options.key_prefix(), scope, Target::Job(self.name), &key),
+            fingerprint: fingerprint::of(
+                &key,
+                None,
+                "",
+                &Content::StandIn(serialized::read(request)?),
+            ),
+            replay_scope: identity::replay_scope(&key, self.replay_scope.as_ref(), &[]),
+            policy: options.policy(),
+        };
+        Ok((key, attempt))
+    }
+
+    async fn execute<T, E, F>(
+        &self,
+        mut lease: Lease,
+        key: Key,
+        work: impl FnOnce(Operation) -> F,
+    ) -> Result<RunOutput<T>, RunError<E>>
+    where
+        T: Serialize,
+        F: Future<Output = Result<T, E>>,
+    {
+        let context = Arc::new(Context::default());
+        lease.attach(Arc::clone(&context), key);
+        let (mut lease, outcome) =
+            lease.run(self.name, async { work(Operation(context)).await }).await?;
+        let value = match outcome {
+            Ok(value) => value,
+            Err(error) => {
+                lease.fail(SpentCause::Failed, None).await;
+                return Err(RunError::Work(error));
+            }
+        };
+        lease.mark_succeeded(SpentCause::Incompatible, None);
+        let mut data = lease.stamp().result(None, 128);
+        let start = data.len();
+        match serde_json::to_writer(&mut data, &value).is_ok() {
+            true if data.len() - start <= lease.result_limit() => {
+                lease.succeed(data.into()).await?
+            }
+            true => lease.spend(SpentCause::TooLarge, None).await?,
+            false => lease.spend(SpentCause::Incompatible, None).await?,
+        }
+        Ok(RunOutput { value, replayed: false })
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+impl<E> From<Error> for RunError<E> {
+    fn from(error: Error) -> Self {
+        Self::Idempotency(error)
+    }
+}
+
+impl<E: fmt::Display> fmt::Display for RunError<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Work(error) => error.fmt(f),
+            Self::Idempotency(error) => error.fmt(f),
+        }
+    }
+}
+
+impl<E: std::error::Error> std::error::Error for RunError<E> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Work(error) => error.source(),
+            Self::Idempotency(error) => error.source(),
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! A store whose type is chosen at run time.
+
+use std::{any::Any, fmt, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+
+use super::{Claim, Claimed, OwnerToken, Record, StorageKey, Store, StoreError};
+
+pub(crate) type Reply<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
+
+/// Any store behind one type. Cheap to clone.
+///
+/// [`AnyStore::connect`] makes one from a URL, for a service that also needs the builder:
+///
+/// ```
+/// # use idem_runtime::{Idempotency, store::{AnyStore, StoreError}};
+/// # #[tokio::main] async fn main() -> Result<(), StoreError> {
+/// let store = AnyStore::connect("memory:").await?;
+/// let idem = Idempotency::builder(store).key_prefix("billing").build();
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct AnyStore(pub(crate) Arc<dyn Erased>);
+
+impl AnyStore {
+    /// Hides the type of `store`.
+    pub fn new(store: impl Store) -> Self {
+        match (&store as &dyn Any).downcast_ref::<Self>() {
+            Some(erased) => erased.clone(),
+            None => Self(Arc::new(store)),
+        }
+    }
+
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn downcast<S: Store>(&self) -> Option<&S> {
+        (&*self.0 as &dyn Any).downcast_ref()
+    }
+}
+
+impl fmt::Debug for AnyStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AnyStore").finish_non_exhaustive()
+    }
+}
+
+/// [`Store`] as a trait object. A claim owns its arguments, so that it can outlive its request.
+pub(crate) trait Erased: Any + Send + Sync {
+    fn boxed_claim(self: Arc<Self>, claim: Claim) -> Reply<'static, Claimed>;
+    fn boxed_take_over(self: Arc<Self>, claim: Claim, previous: OwnerToken)
+    -> Reply<'static, bool>;
+    fn boxed_renew<'a>(
+        &'a self,
+        key: &'a StorageKey,
+        owner: OwnerToken,
+        lease: Duration,
+        ttl: Duration,
+    ) -> Reply<'a, bool>;
+    fn boxed_complete<'a>(
+        &'a self,
+        key: &'a StorageKey,
+        owner: OwnerToken,
+        data: Bytes,
+        ttl: Duration,
+    ) -> Reply<'a, bool>;
+    fn boxed_release<'a>(&'a self, key: &'a StorageKey, owner: OwnerToken) -> Reply<'a, ()>;
+    fn boxed_get<'a>(&'a self, key: &'a StorageKey) -> Reply<'a, Option<Record>>;
+    fn boxed_forget<'a>(&'a self, key: &'a StorageKey, owner: OwnerToken) -> Reply<'a, bool>;
+}
+
+impl<S: Store> Erased for S {
+    fn boxed_claim(self: Arc<Self>, claim: Claim) -> Reply<'static, Claimed> {
+        Box::pin(async move { self.claim(&claim).await })
+    }
+
+    fn boxed_take_over(
+        self: Arc<Self>,
+        claim: Claim,
+        previous: OwnerToken,
+    ) -> Reply<'static, bool> {
+        Box::pin(async move { self.take_over(&claim, previous).await })
+    }
+
+    fn boxed_renew<'a>(
+        &'a self,
+        key: &'a StorageKey,
+        owner: OwnerToken,
+        lease: Duration,
+        ttl: Duration,
+    ) -> Reply<'a, bool> {
+        Box::pin(self.renew(key, owner, lease, ttl))
+    }
+
+    fn boxed_complete<'a>(
+        &'a self,
+        key: &'a StorageKey,
+        owner: OwnerToken,
+        data: Bytes,
+        ttl: Duration,
+    ) -> Reply<'a, bool> {
+        Box::pin(self.complete(key, owner, data, ttl))
+    }
+
+    fn boxed_release<'a>(&'a self, key: &'a StorageKey, owner: OwnerToken) -> Reply<'a, ()> {
+        Box::pin(self.release(key, owner))
+    }
+
+    fn boxed_get<'a>(&'a self, key: &'a StorageKey) -> Reply<'a, Option<Record>> {
+        Box::pin(self.get(key))
+    }
+
+    fn boxed_forget<'a>(&'a self, key: &'a StorageKey, owner: OwnerToken) -> Reply<'a, bool> {
+        Box::pin(self.forget(key, owner))
+    }
+}
+
+impl Store for AnyStore {
+    async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
+        Arc::clone(&self.0).boxed_claim(claim.clone()).await
+    }
+
+    async fn take_over(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
+        Arc::clone(&self.0).boxed_take_over(claim.clone(), previous).await
+    }
+
+    async fn renew(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        lease: Duration,
+        ttl: Duration,
+    ) -> Result<bool, StoreError> {
+        self.0.boxed_renew(key, owner, lease, ttl).await
+    }
+
+    async fn complete(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        data: Bytes,
+        ttl: Duration,
+    ) -> Result<bool, StoreError> {
+        self.0.boxed_complete(key, owner, data, ttl).await
+    }
+
+    async fn release(&self, key: &StorageKey, owner: OwnerToken) -> Result<(), StoreError> {
+        self.0.boxed_release(key, owner).await
+    }
+
+    async fn get(&self, key: &StorageKey) -> Result<Option<Record>, StoreError> {
+        self.0.boxed_get(key).await
+    }
+
+    async fn forget(&self, key: &StorageKey, owner: OwnerToken) -> Result<bool, StoreError> {
+        self.0.boxed_forget(key, owner).await
+    }
+}

@@ -1,0 +1,137 @@
+//! One key of the store under test, and the steps that the checks are written in.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::store::{
+    AnyStore, Claim, Claimed, OwnerToken, Prefix, Record, RecordState, StorageKey, Store,
+    StoreError,
+};
+
+/// A check counts on `LONG` not passing and on `SHORT` passing, never on a store being quick.
+pub(super) const LONG: Duration = Duration::from_secs(120);
+pub(super) const SHORT: Duration = Duration::from_millis(100);
+
+pub(super) async fn let_short_pass() {
+    tokio::time::sleep(SHORT * 5).await;
+}
+
+pub(super) struct Problem(pub(super) String);
+
+impl From<StoreError> for Problem {
+    fn from(error: StoreError) -> Self {
+        Self(format!("a call failed: {error}"))
+    }
+}
+
+pub(super) type Checked<T = ()> = Result<T, Problem>;
+
+pub(super) fn ensure(holds: bool, rule: &str) -> Checked {
+    if holds { Ok(()) } else { Err(Problem(rule.to_owned())) }
+}
+
+#[derive(Clone)]
+pub(super) struct Subject {
+    pub(super) store: AnyStore,
+    pub(super) key: StorageKey,
+}
+
+impl Subject {
+    pub(super) fn new(store: AnyStore) -> Self {
+        let key = StorageKey {
+            prefix: Prefix::new("idem-conformance"),
+            scope: [0; 8],
+            identity: rand::random(),
+        };
+        Self { store, key }
+    }
+
+    /// The same store, and another key.
+    pub(super) fn sibling(&self) -> Self {
+        Self::new(self.store.clone())
+    }
+
+    pub(super) fn new_claim(&self, lease: Duration, ttl: Duration) -> Claim {
+        Claim {
+            key: self.key.clone(),
+            owner: OwnerToken::random(),
+            data: any_bytes(90),
+            lease,
+            ttl,
+        }
+    }
+
+    pub(super) async fn claimed(&self, lease: Duration, ttl: Duration) -> Checked<Claim> {
+        let claim = self.new_claim(lease, ttl);
+        ensure(
+            self.store.claim(&claim).await? == Claimed::Won,
+            "a claim on a key without a record must win",
+        )?;
+        Ok(claim)
+    }
+
+    /// A claim whose lease has ended.
+    pub(super) async fn crashed(&self) -> Checked<Claim> {
+        let claim = self.claimed(SHORT, LONG).await?;
+        let_short_pass().await;
+        Ok(claim)
+    }
+
+    pub(super) async fn renews(&self, owner: OwnerToken, lease: Duration) -> Checked<bool> {
+        Ok(self.store.renew(&self.key, owner, lease, LONG).await?)
+    }
+
+    pub(super) async fn completes(&self, owner: OwnerToken) -> Checked<bool> {
+        Ok(self.store.complete(&self.key, owner, any_bytes(200), LONG).await?)
+    }
+
+    pub(super) async fn takes_over(&self, previous: OwnerToken) -> Checked<bool> {
+        Ok(self.store.take_over(&self.new_claim(LONG, LONG), previous).await?)
+    }
+
+    pub(super) async fn complete(
+        &self,
+        claim: &Claim,
+        data: Bytes,
+        ttl: Duration,
+    ) -> Checked<Record> {
+        let is_done = self.store.complete(&self.key, claim.owner, data.clone(), ttl).await?;
+        ensure(is_done, "the owner must be able to complete")?;
+        Ok(Record::new(claim.owner, RecordState::Completed, data))
+    }
+
+    /// Both `get` and someone else's claim must find `expected`.
+    pub(super) async fn holds(&self, expected: &Record, rule: &str) -> Checked {
+        let read = self.store.get(&self.key).await?;
+        ensure(
+            read.as_ref() == Some(expected),
+            &format!("{rule}, but `get` gave {read:?} for {expected:?}"),
+        )?;
+        let found = self.store.claim(&self.new_claim(LONG, LONG)).await?;
+        ensure(
+            found == Claimed::Taken(expected.clone()),
+            &format!("{rule}, but `claim` gave {found:?} for {expected:?}"),
+        )
+    }
+
+    pub(super) async fn is_free(&self, rule: &str) -> Checked {
+        ensure(self.store.get(&self.key).await?.is_none(), rule)?;
+        let claim = self.claimed(LONG, LONG).await?;
+        self.holds(
+            &record(&claim, RecordState::Leased),
+            "a new claim must replace all of an old record",
+        )
+        .await
+    }
+}
+
+pub(super) fn record(claim: &Claim, state: RecordState) -> Record {
+    Record::new(claim.owner, state, claim.data.clone())
+}
+
+pub(super) fn any_bytes(length: usize) -> Bytes {
+    let mut bytes = vec![0; length];
+    rand::fill(&mut bytes[..]);
+    bytes.into()
+}

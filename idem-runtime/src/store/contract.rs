@@ -1,0 +1,148 @@
+//! The trait that every store implements.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{OwnerToken, StorageKey, StoreError};
+
+/// Keeps one record for each key.
+///
+/// - Each method is atomic, and uses the store's own clock.
+/// - A record past its expiry does not exist, for every method.
+/// - A call may be repeated after its reply was lost, and its future may be dropped at any point.
+///
+/// A method that a later release adds will have a default.
+pub trait Store: Send + Sync + 'static {
+    /// Writes a record in progress if the key has none, and otherwise returns the record unchanged.
+    ///
+    /// The lease ends `claim.lease` from now, and the record expires `claim.ttl` after that.
+    fn claim(&self, claim: &Claim) -> impl Future<Output = Result<Claimed, StoreError>> + Send;
+
+    /// Replaces the record with `claim`, as [`claim`](Self::claim) writes it. Says whether it did.
+    ///
+    /// Only if the record belongs to `previous`, is in progress, and its lease has ended.
+    fn take_over(
+        &self,
+        claim: &Claim,
+        previous: OwnerToken,
+    ) -> impl Future<Output = Result<bool, StoreError>> + Send;
+
+    /// Makes the lease end `lease` from now, and the record expire `ttl` after that. Says whether
+    /// it did.
+    ///
+    /// Only if the record belongs to `owner` and is in progress. A lease that has ended can still
+    /// be renewed, and a `lease` of zero ends it.
+    fn renew(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        lease: Duration,
+        ttl: Duration,
+    ) -> impl Future<Output = Result<bool, StoreError>> + Send;
+
+    /// Marks the record completed, with `data` in place of the claim's, to expire `ttl` from now.
+    /// Says whether the record belongs to `owner`; if not, it changes nothing.
+    ///
+    /// A record that `owner` has already completed keeps its data, and the answer is `true`.
+    fn complete(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        data: Bytes,
+        ttl: Duration,
+    ) -> impl Future<Output = Result<bool, StoreError>> + Send;
+
+    /// Deletes the record, only if it belongs to `owner` and is in progress.
+    fn release(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+    ) -> impl Future<Output = Result<(), StoreError>> + Send;
+
+    /// Reads the record.
+    fn get(
+        &self,
+        key: &StorageKey,
+    ) -> impl Future<Output = Result<Option<Record>, StoreError>> + Send;
+
+    /// Deletes the record in any state, only if it belongs to `owner`. Says whether it did.
+    fn forget(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+    ) -> impl Future<Output = Result<bool, StoreError>> + Send;
+}
+
+/// One attempt to take a key.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Claim {
+    /// The key to take.
+    pub key: StorageKey,
+    /// Who takes it.
+    pub owner: OwnerToken,
+    /// What the record holds while it is in progress: about a hundred opaque bytes.
+    pub data: Bytes,
+    /// How long the lease lasts unless it is renewed.
+    pub lease: Duration,
+    /// How long the record is kept after its lease ends.
+    pub ttl: Duration,
+}
+
+/// What [`Store::claim`] found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Claimed {
+    /// The key had no record, and now has the claim's.
+    Won,
+    /// The key has this record. It may be the claim's own, if the call was repeated.
+    Taken(Record),
+    /// Someone else is changing the key and its record cannot be read yet. idem asks again.
+    Contended,
+}
+
+/// What a store holds under a key.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Record {
+    /// Who claimed the key last. A completed record keeps its owner.
+    pub owner: OwnerToken,
+    /// Its state at the moment it was read.
+    pub state: RecordState,
+    /// The bytes of the last claim, or of the completion.
+    pub data: Bytes,
+}
+
+impl Record {
+    /// A record as a store read it.
+    pub fn new(owner: OwnerToken, state: RecordState, data: impl Into<Bytes>) -> Self {
+        Self { owner, state, data: data.into() }
+    }
+}
+
+impl std::fmt::Debug for Record {
+    /// Leaves the data out: it holds a response.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut record = f.debug_struct("Record");
+        record.field("owner", &self.owner).field("state", &self.state).finish_non_exhaustive()
+    }
+}
+
+/// How far a [`Record`] has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RecordState {
+    /// In progress, with a lease that has not ended.
+    Leased,
+    /// In progress, with a lease that has ended.
+    LeaseEnded,
+    /// Completed.
+    Completed,
+}
+
+impl RecordState {
+    pub(crate) fn in_progress(lease_has_ended: bool) -> Self {
+        if lease_has_ended { Self::LeaseEnded } else { Self::Leased }
+    }
+}

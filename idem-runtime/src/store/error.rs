@@ -1,0 +1,48 @@
+//! A store's failure.
+
+use std::{error::Error, fmt, sync::Arc};
+
+/// A failure of a store, or of connecting to one. It keeps the error that caused it.
+///
+/// It displays with its cause, so that one log line tells the whole story.
+#[derive(Clone, Debug)]
+pub struct StoreError(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    context: Option<String>,
+    source: Box<dyn Error + Send + Sync>,
+}
+
+impl StoreError {
+    /// Wraps an error or a message, which [`source`](Error::source) then returns.
+    pub fn new(source: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+        Self(Arc::new(Inner { context: None, source: source.into() }))
+    }
+
+    pub(crate) fn context(
+        context: impl Into<String>,
+        source: impl Into<Box<dyn Error + Send + Sync>>,
+    ) -> Self {
+        Self(Arc::new(Inner { context: Some(context.into()), source: source.into() }))
+    }
+
+    pub(crate) fn unreadable() -> Self {
+        Self::new("a record cannot be read: it is damaged, or a later release wrote it")
+    }
+}
+
+impl fmt::Display for StoreError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(context) = &self.0.context {
+            write!(f, "{context}: ")?;
+        }
+        self.0.source.fmt(f)
+    }
+}
+
+impl Error for StoreError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(&*self.0.source)
+    }
+}

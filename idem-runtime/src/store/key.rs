@@ -1,0 +1,91 @@
+//! The names under which a store knows a record and its holder.
+
+use std::{fmt, sync::Arc};
+
+use crate::support::binary::Digest;
+
+pub(crate) type ScopeDigest = [u8; 8];
+
+/// The key of a record in a store. It reveals neither the client's key nor a credential.
+///
+/// It displays as `prefix:scope:identity`, at most 210 ASCII characters with no quote, space or
+/// brace. `scope` is 16 hex digits that all of one caller's records share, and `identity` is 64.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct StorageKey {
+    pub(crate) prefix: Prefix,
+    pub(crate) scope: ScopeDigest,
+    /// Covers the prefix and the scope too, so it alone tells two keys apart.
+    pub(crate) identity: Digest,
+}
+
+impl fmt::Display for StorageKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut digits = [b':'; 82];
+        hex::encode_to_slice(self.scope, &mut digits[1..17]).map_err(|_| fmt::Error)?;
+        hex::encode_to_slice(self.identity, &mut digits[18..]).map_err(|_| fmt::Error)?;
+        f.write_str(self.prefix.as_str())?;
+        f.write_str(str::from_utf8(&digits).map_err(|_| fmt::Error)?)
+    }
+}
+
+impl fmt::Debug for StorageKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "StorageKey({self})")
+    }
+}
+
+/// A namespace whose characters mean nothing to SQL or to Redis Cluster.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Prefix(Option<Arc<str>>);
+
+impl Prefix {
+    const DEFAULT: &str = "idempotency";
+
+    #[track_caller]
+    pub(crate) fn new(text: &str) -> Self {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:/".contains(c);
+        assert!(
+            (1..=128).contains(&text.len()) && text.chars().all(is_plain),
+            "{text:?} is not a key prefix: use 1 to 128 ASCII letters, digits and `-_.:/`"
+        );
+        Self((text != Self::DEFAULT).then(|| text.into()))
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        self.0.as_deref().unwrap_or(Self::DEFAULT)
+    }
+}
+
+/// The random mark of one claim. Only a call that brings it can change that claim's record.
+///
+/// It displays as 32 hex digits.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct OwnerToken([u8; 16]);
+
+impl OwnerToken {
+    pub(crate) fn random() -> Self {
+        Self(rand::random::<u128>().to_le_bytes())
+    }
+
+    /// The token that [`to_bytes`](Self::to_bytes) gave these bytes for.
+    pub fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self(bytes)
+    }
+
+    /// The bytes to store.
+    pub fn to_bytes(self) -> [u8; 16] {
+        self.0
+    }
+}
+
+impl fmt::Display for OwnerToken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+impl fmt::Debug for OwnerToken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "OwnerToken({self})")
+    }
+}

@@ -1,0 +1,58 @@
+//! Claims and completions, many to a round trip and a commit.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use super::{database::Database, statements};
+use crate::store::{
+    Claim, Claimed, RecordState, StoreError, batch::Executor, transaction::Completion,
+};
+
+pub(super) struct Claims(pub(super) Arc<Database>);
+
+impl Executor for Claims {
+    type Call = Claim;
+    /// One damaged record fails only its own claim.
+    type Reply = Result<Claimed, StoreError>;
+    const LANES: usize = 2;
+
+    fn size(claim: &Claim) -> usize {
+        claim.data.len()
+    }
+
+    async fn execute(&self, claims: &[Claim]) -> Result<Vec<Self::Reply>, StoreError> {
+        let rows = self.0.query(self.0.tables.claim(claims)).await?;
+        let by_key = rows.iter().map(|row| Ok((statements::key(row)?, row)));
+        let by_key: HashMap<_, _> = by_key.collect::<Result<_, StoreError>>()?;
+        let answer = |claim: &Claim| {
+            // The row was released since the insert saw it, or has expired and is locked.
+            let Some(row) = by_key.get(claim.key.to_string().as_str()) else {
+                return Ok(Claimed::Contended);
+            };
+            let record = statements::record(row)?;
+            let has_won = record.owner == claim.owner && record.state != RecordState::Completed;
+            Ok(if has_won { Claimed::Won } else { Claimed::Taken(record) })
+        };
+        Ok(claims.iter().map(answer).collect())
+    }
+}
+
+pub(super) struct Completions(pub(super) Arc<Database>);
+
+impl Executor for Completions {
+    type Call = Completion;
+    type Reply = bool;
+    const LANES: usize = 2;
+
+    fn size(completion: &Completion) -> usize {
+        completion.data.len()
+    }
+
+    async fn execute(&self, completions: &[Completion]) -> Result<Vec<bool>, StoreError> {
+        let rows = self.0.query(self.0.tables.complete(completions)).await?;
+        let owners: HashSet<_> = rows.iter().map(statements::owner).collect::<Result<_, _>>()?;
+        Ok(completions.iter().map(|completion| owners.contains(&completion.owner)).collect())
+    }
+}

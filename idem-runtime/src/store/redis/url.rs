@@ -1,0 +1,100 @@
+//! Redis URLs, with the forms for Cluster and Sentinel that redis-rs does not have.
+
+use redis::{
+    Client, ConnectionInfo, ErrorKind, IntoConnectionInfo, RedisError, RedisResult, TlsMode,
+    cluster::ClusterClient,
+    sentinel::{SentinelClientBuilder, SentinelServerType},
+};
+
+use super::link::Source;
+
+/// `redis[s][+cluster|+sentinel]://[user:password@]host[,host…][/path][?query]`
+struct Parts<'a> {
+    scheme: &'a str,
+    /// With its `@`, or empty.
+    credentials: &'a str,
+    hosts: &'a str,
+    /// The path and the query.
+    tail: &'a str,
+}
+
+pub(super) fn parse(url: &str) -> RedisResult<Source> {
+    let (scheme, rest) = url
+        .split_once("://")
+        .ok_or_else(|| invalid("it must start with `redis://` or `rediss://`"))?;
+    let (scheme, topology) = scheme.split_once('+').unwrap_or((scheme, ""));
+    let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    let (credentials, hosts) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
+    if scheme == "rediss" {
+        // rustls panics if it has no default provider and the build has two to choose from.
+        #[allow(
+            deprecated,
+            reason = "it has no post-quantum key exchange, but sqlx builds it anyway"
+        )]
+        rustls::crypto::ring::default_provider().install_default().ok();
+    }
+    let parts = Parts { scheme, credentials, hosts, tail };
+    match topology {
+        "" => Client::open(url).map(Source::Server),
+        "cluster" => ClusterClient::new(parts.nodes(tail, "")?).map(Source::Cluster),
+        "sentinel" => parts.sentinel(),
+        _ => Err(invalid("only `+cluster` and `+sentinel` may follow the scheme")),
+    }
+}
+
+impl Parts<'_> {
+    fn nodes(&self, tail: &str, default_port: &str) -> RedisResult<Vec<ConnectionInfo>> {
+        let Self { scheme, credentials, .. } = self;
+        let node = |host: &str| {
+            let port = if host.ends_with(']') || !host.contains(':') { default_port } else { "" };
+            format!("{scheme}://{credentials}{host}{port}{tail}").into_connection_info()
+        };
+        self.hosts.split(',').map(node).collect()
+    }
+
+    /// The path is `/service` or `/service/database`. The credentials are the data nodes'.
+    fn sentinel(&self) -> RedisResult<Source> {
+        let (path, query) = self.tail.split_once('?').unwrap_or((self.tail, ""));
+        let path = path.trim_matches('/');
+        let (service, database) = path.split_once('/').unwrap_or((path, "0"));
+        let sentinels = self.nodes(&format!("/{database}"), ":26379")?;
+        let Some(data_nodes) =
+            sentinels.first().map(ConnectionInfo::redis_settings).filter(|_| !service.is_empty())
+        else {
+            return Err(invalid(
+                "name the monitored service, as in `redis+sentinel://host:26379/mymaster`",
+            ));
+        };
+        let addresses = sentinels.iter().map(|sentinel| sentinel.addr().clone());
+        let mut client =
+            SentinelClientBuilder::new(addresses, service, SentinelServerType::Master)?
+                .set_client_to_redis_db(data_nodes.db());
+        if let Some(username) = data_nodes.username() {
+            client = client.set_client_to_redis_username(username);
+        }
+        if let Some(password) = data_nodes.password() {
+            client = client.set_client_to_redis_password(password);
+        }
+        if self.scheme == "rediss" {
+            client = client
+                .set_client_to_redis_tls_mode(TlsMode::Secure)
+                .set_client_to_sentinel_tls_mode(TlsMode::Secure);
+        }
+        let unknown =
+            || invalid("its only parameters are `sentinel_username` and `sentinel_password`");
+        for (name, value) in
+            serde_urlencoded::from_str::<Vec<(String, String)>>(query).map_err(|_| unknown())?
+        {
+            client = match name.as_str() {
+                "sentinel_username" => client.set_client_to_sentinel_username(value),
+                "sentinel_password" => client.set_client_to_sentinel_password(value),
+                _ => return Err(unknown()),
+            };
+        }
+        Ok(Source::Sentinel(client.build()?.into()))
+    }
+}
+
+fn invalid(fix: &'static str) -> RedisError {
+    (ErrorKind::InvalidClientConfig, fix).into()
+}

@@ -1,0 +1,42 @@
+//! Background tasks, deadlines and pauses.
+
+use std::{future::poll_fn, pin::Pin, task::Poll, time::Duration};
+
+use tokio::{runtime::Handle, time::Instant};
+
+/// Spawns if there is a runtime. A destructor may run without one, and must not panic then.
+pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) {
+    if let Ok(runtime) = Handle::try_current() {
+        runtime.spawn(task);
+    }
+}
+
+/// A timeout that reads no clock and sets no timer for a future that is ready at once.
+pub(crate) async fn within<F: Future + Unpin>(
+    deadline: impl FnOnce() -> Instant,
+    mut future: F,
+) -> Option<F::Output> {
+    match poll_fn(|context| Poll::Ready(Pin::new(&mut future).poll(context))).await {
+        Poll::Ready(output) => Some(output),
+        // Boxed, so that the timer does not enlarge every future that may need one.
+        Poll::Pending => Box::pin(tokio::time::timeout_at(deadline(), future)).await.ok(),
+    }
+}
+
+/// Pauses that double up to a limit.
+pub(crate) struct Backoff {
+    next: Duration,
+    longest: Duration,
+}
+
+impl Backoff {
+    pub(crate) const fn from_millis(first: u64, longest: u64) -> Self {
+        Self { next: Duration::from_millis(first), longest: Duration::from_millis(longest) }
+    }
+
+    pub(crate) fn pause(&mut self) -> Duration {
+        let pause = self.next;
+        self.next = (pause * 2).min(self.longest);
+        pause
+    }
+}
