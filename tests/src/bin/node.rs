@@ -1,0 +1,125 @@
+//! One instance of a service, for the tests that kill, freeze and race processes.
+//!
+//! Its arguments are its address, its store's URL, its journal, and its lease and store timeout in
+//! milliseconds.
+
+use std::{fs::File, io::Write, sync::Arc};
+
+use axum::{
+    Extension, Json, Router,
+    extract::State,
+    http::{HeaderMap, StatusCode},
+    routing::post,
+};
+use idem_runtime::{
+    Idempotency, Operation, PostgresStore, SqliteStore, Tx, idempotent,
+    store::{AnyStore, StoreError, conformance},
+};
+use idem_tests::millis;
+use serde_json::{Value, json};
+use sqlx::{Pool, Postgres, Sqlite};
+use tokio::{net::TcpListener, time::sleep};
+
+/// Notes its run, sleeps for `x-sleep` milliseconds and answers with `x-status`.
+#[idempotent(scope = shared)]
+async fn work(
+    State(journal): State<Arc<File>>,
+    operation: Operation,
+    headers: HeaderMap,
+) -> (StatusCode, Json<Value>) {
+    let number = |name, default| {
+        headers.get(name).map_or(default, |value| value.to_str().unwrap().parse().unwrap())
+    };
+    (&*journal).write_all(format!("{}\n", operation.key().unwrap()).as_bytes()).unwrap();
+    sleep(millis(number("x-sleep", 0))).await;
+    let status = StatusCode::from_u16(number("x-status", 200) as u16).unwrap();
+    (status, Json(json!({ "process": std::process::id(), "takeover": operation.is_takeover() })))
+}
+
+/// The same transfer twice: through `Tx`, and through the pool as a handler without it would.
+macro_rules! ledger {
+    ($database:ty, $pool:expr) => {{
+        const INSERT: &str = "INSERT INTO ledger (operation, receipt) VALUES ($1, $2)";
+        /// Work that follows the write, as building a response does.
+        const AFTER_THE_WRITE: u64 = 3;
+
+        #[idempotent(scope = shared)]
+        async fn with_tx(
+            mut tx: Tx<$database>,
+            Json(operation): Json<i64>,
+        ) -> Result<Json<i64>, StatusCode> {
+            let (receipt, connection) = (fastrand::i64(..), tx.connection().await.map_err(failed)?);
+            sqlx::query(INSERT)
+                .bind(operation)
+                .bind(receipt)
+                .execute(connection)
+                .await
+                .map_err(failed)?;
+            sleep(millis(AFTER_THE_WRITE)).await;
+            Ok(Json(receipt))
+        }
+
+        #[idempotent(scope = shared)]
+        async fn without_tx(
+            State(pool): State<Pool<$database>>,
+            Json(operation): Json<i64>,
+        ) -> Result<Json<i64>, StatusCode> {
+            let receipt = fastrand::i64(..);
+            sqlx::query(INSERT)
+                .bind(operation)
+                .bind(receipt)
+                .execute(&pool)
+                .await
+                .map_err(failed)?;
+            sleep(millis(AFTER_THE_WRITE)).await;
+            Ok(Json(receipt))
+        }
+
+        Router::new()
+            .route("/with-tx", post(with_tx))
+            .route("/without-tx", post(without_tx))
+            .with_state($pool)
+    }};
+}
+
+fn failed(_: sqlx::Error) -> StatusCode {
+    StatusCode::INTERNAL_SERVER_ERROR
+}
+
+async fn connect(url: &str) -> Result<(AnyStore, Router), StoreError> {
+    Ok(if url.starts_with("postgres") {
+        let store = PostgresStore::connect(url).await?;
+        (AnyStore::new(store.clone()), ledger!(Postgres, store.pool().clone()))
+    } else if url.starts_with("sqlite") {
+        let store = SqliteStore::connect(url).await?;
+        (AnyStore::new(store.clone()), ledger!(Sqlite, store.pool().clone()))
+    } else {
+        (AnyStore::connect(url).await?, Router::new())
+    })
+}
+
+#[tokio::main(worker_threads = 2)]
+async fn main() {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let [address, url, journal, lease, store_timeout] = &arguments[..] else {
+        panic!("five arguments are needed")
+    };
+    let (store, ledger) = connect(url).await.unwrap();
+    let idem = Idempotency::builder(store.clone())
+        .lock_ttl(millis(lease.parse().unwrap()))
+        .store_timeout(millis(store_timeout.parse().unwrap()))
+        .build();
+    let journal = Arc::new(File::options().create(true).append(true).open(journal).unwrap());
+    let check = async move || {
+        conformance::check(store)
+            .await
+            .map_err(|failures| failures.to_string())
+            .map(|()| "conforms")
+    };
+    let app =
+        ledger.route("/work", post(work).with_state(journal)).route("/conformance", post(check));
+
+    let listener = TcpListener::bind(address).await.unwrap();
+    println!("http://{address}");
+    axum::serve(listener, app.layer(Extension(idem))).await.unwrap();
+}

@@ -1,0 +1,117 @@
+//! Redis: alone, in a Cluster, or under Sentinel. `IDEM_REDIS_SERVER` names another program to run
+//! in its place, such as `valkey-server`.
+
+use std::{
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use tempfile::TempDir;
+
+use super::{certificates, folder, listens, wait_until};
+use crate::process::{Process, free_port, output_of};
+
+pub struct Redis {
+    process: Option<Process>,
+    pub port: u16,
+    is_sentinel: bool,
+    folder: TempDir,
+}
+
+impl Redis {
+    /// It keeps nothing on disk unless `settings`, which are lines of its configuration, say so.
+    pub fn start(settings: &str) -> Self {
+        Self::start_in(folder(), free_port(), &format!("save \"\"\n{settings}"))
+    }
+
+    /// Also returns the certificate that a client must trust.
+    pub fn start_with_tls() -> (Self, PathBuf) {
+        let (folder, port) = (folder(), free_port());
+        let root = certificates(folder.path());
+        let settings = format!(
+            "port 0\ntls-port {port}\ntls-cert-file server.crt\ntls-key-file server.key\ntls-auth-clients no"
+        );
+        (Self::start_in(folder, port, &settings), root)
+    }
+
+    pub fn start_cluster() -> [Self; 3] {
+        let nodes = [(); 3]
+            .map(|()| Self::start(&format!("cluster-enabled yes\ncluster-port {}", free_port())));
+        let addresses = nodes.iter().map(Self::address);
+        output_of(
+            Command::new("redis-cli")
+                .args(["--cluster", "create"])
+                .args(addresses)
+                .arg("--cluster-yes"),
+        );
+        wait_until("the cluster is up", || {
+            nodes.iter().all(|node| node.cli("CLUSTER INFO").contains("cluster_state:ok"))
+        });
+        nodes
+    }
+
+    /// A primary, its replica, and a sentinel that knows them as `main`.
+    pub fn start_with_sentinel() -> [Self; 3] {
+        let primary = Self::start("repl-diskless-sync-delay 0");
+        let replica = Self::start(&format!("replicaof 127.0.0.1 {}", primary.port));
+        wait_until("the replica has synced", || {
+            replica.cli("INFO replication").contains("master_link_status:up")
+        });
+        let settings = format!(
+            "sentinel monitor main 127.0.0.1 {} 1\nsentinel down-after-milliseconds main 2000\nsentinel failover-timeout main 5000",
+            primary.port
+        );
+        let sentinel = Self::start_in(folder(), free_port(), &settings);
+        wait_until("the sentinel knows the replica", || {
+            sentinel.cli("SENTINEL REPLICAS main").contains("master-link-status\nok")
+        });
+        [primary, replica, sentinel]
+    }
+
+    fn start_in(folder: TempDir, port: u16, settings: &str) -> Self {
+        std::fs::write(
+            folder.path().join("redis.conf"),
+            format!("bind 127.0.0.1\nport {port}\n{settings}\n"),
+        )
+        .unwrap();
+        let mut server =
+            Self { process: None, port, is_sentinel: settings.starts_with("sentinel"), folder };
+        server.restart();
+        server
+    }
+
+    /// Sends SIGKILL.
+    pub fn stop(&mut self) {
+        self.process = None;
+    }
+
+    pub fn restart(&mut self) {
+        self.stop();
+        let mut server =
+            Command::new(std::env::var_os("IDEM_REDIS_SERVER").unwrap_or("redis-server".into()));
+        server.arg("redis.conf").args(self.is_sentinel.then_some("--sentinel"));
+        self.process =
+            Some(Process::start(server.current_dir(self.folder.path()).stdout(Stdio::null())));
+        wait_until("Redis listens", || listens(self.port));
+    }
+
+    pub fn process(&self) -> &Process {
+        self.process.as_ref().expect("the server is running")
+    }
+
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://{}", self.address())
+    }
+
+    pub fn cli(&self, command: &str) -> String {
+        output_of(
+            Command::new("redis-cli")
+                .args(["-h", "127.0.0.1", "-p", &self.port.to_string()])
+                .args(command.split(' ')),
+        )
+    }
+}

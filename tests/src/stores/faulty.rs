@@ -1,0 +1,184 @@
+//! A store behind a network that a test controls.
+
+use std::{
+    io,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use axum::body::Bytes;
+use idem_runtime::store::{
+    AnyStore, Claim, Claimed, OwnerToken, Record, StorageKey, Store, StoreError,
+};
+use tokio::time::sleep;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Call {
+    Claim,
+    TakeOver,
+    Renew,
+    Complete,
+    Release,
+    Get,
+    Forget,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fate {
+    Pass,
+    /// It fails, and never arrives.
+    Fail,
+    /// It never arrives, and never answers.
+    Hang,
+    /// It arrives, and then fails.
+    LoseReply,
+    /// It arrives after this long, even if its caller has left by then.
+    ArriveLate(Duration),
+    /// It fails at once, and still arrives after this long.
+    FailThenArrive(Duration),
+    /// It arrives at once, and answers after this long.
+    AnswerLate(Duration),
+    /// It arrives twice, and gives the second answer.
+    Repeat,
+    /// It answers, and arrives again after this long.
+    Echo(Duration),
+}
+
+type Rule = Box<dyn FnMut(Call) -> Fate + Send>;
+
+#[derive(Clone)]
+pub struct Faulty {
+    inner: AnyStore,
+    rule: Arc<Mutex<Rule>>,
+    calls: Arc<Mutex<Vec<Call>>>,
+}
+
+impl Faulty {
+    pub fn new(inner: impl Store) -> Self {
+        Self {
+            inner: AnyStore::new(inner),
+            rule: Arc::new(Mutex::new(Box::new(|_| Fate::Pass))),
+            calls: Arc::default(),
+        }
+    }
+
+    pub fn decide(&self, rule: impl FnMut(Call) -> Fate + Send + 'static) {
+        *self.rule.lock().unwrap() = Box::new(rule);
+    }
+
+    pub fn all(&self, fate: Fate) {
+        self.decide(move |_| fate);
+    }
+
+    /// The next call of this kind meets `fate`, and all others pass.
+    pub fn next(&self, kind: Call, fate: Fate) {
+        let mut fate = Some(fate);
+        self.decide(move |call| fate.take_if(|_| call == kind).unwrap_or(Fate::Pass));
+    }
+
+    /// The calls since this was last asked.
+    pub fn take_calls(&self) -> Vec<Call> {
+        std::mem::take(&mut self.calls.lock().unwrap())
+    }
+
+    async fn send<T, F>(
+        &self,
+        call: Call,
+        deliver: impl Fn(AnyStore) -> F + Send,
+    ) -> Result<T, StoreError>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, StoreError>> + Send + 'static,
+    {
+        self.calls.lock().unwrap().push(call);
+        let fate = self.rule.lock().unwrap()(call);
+        let (first, second) = (deliver(self.inner.clone()), deliver(self.inner.clone()));
+        let after = |delay, delivery: F| {
+            tokio::spawn(async move {
+                sleep(delay).await;
+                delivery.await
+            })
+        };
+        let broken = Err(StoreError::new(io::Error::from(io::ErrorKind::ConnectionReset)));
+        match fate {
+            Fate::Pass => first.await,
+            Fate::Fail => broken,
+            Fate::Hang => std::future::pending().await,
+            Fate::LoseReply => first.await.and(broken),
+            Fate::ArriveLate(delay) => after(delay, first).await.map_err(StoreError::new)?,
+            Fate::FailThenArrive(delay) => {
+                after(delay, first);
+                broken
+            }
+            Fate::AnswerLate(delay) => {
+                let answer = first.await;
+                sleep(delay).await;
+                answer
+            }
+            Fate::Repeat => {
+                first.await?;
+                second.await
+            }
+            Fate::Echo(delay) => {
+                after(delay, second);
+                first.await
+            }
+        }
+    }
+}
+
+/// Sends a call with its own copies of the borrowed argument.
+macro_rules! send {
+    ($this:ident, $call:ident, $method:ident($borrowed:ident $(, $argument:ident)*)) => {
+        $this.send(Call::$call, |store| {
+            let arguments = ($borrowed.clone(), $(Clone::clone(&$argument),)*);
+            async move {
+                let ($borrowed, $($argument,)*) = arguments;
+                store.$method(&$borrowed $(, $argument)*).await
+            }
+        })
+        .await
+    };
+}
+
+impl Store for Faulty {
+    async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
+        send!(self, Claim, claim(claim))
+    }
+
+    async fn take_over(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
+        send!(self, TakeOver, take_over(claim, previous))
+    }
+
+    async fn renew(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        lease: Duration,
+        ttl: Duration,
+    ) -> Result<bool, StoreError> {
+        send!(self, Renew, renew(key, owner, lease, ttl))
+    }
+
+    async fn complete(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        data: Bytes,
+        ttl: Duration,
+    ) -> Result<bool, StoreError> {
+        send!(self, Complete, complete(key, owner, data, ttl))
+    }
+
+    async fn release(&self, key: &StorageKey, owner: OwnerToken) -> Result<(), StoreError> {
+        send!(self, Release, release(key, owner))
+    }
+
+    async fn get(&self, key: &StorageKey) -> Result<Option<Record>, StoreError> {
+        send!(self, Get, get(key))
+    }
+
+    async fn forget(&self, key: &StorageKey, owner: OwnerToken) -> Result<bool, StoreError> {
+        send!(self, Forget, forget(key, owner))
+    }
+}

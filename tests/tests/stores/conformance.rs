@@ -1,0 +1,74 @@
+//! Every store passes the conformance suite, and no broken one does.
+
+use idem_runtime::store::{CacheLockStore, conformance::check};
+use idem_tests::{
+    logs::Logs,
+    rig::order,
+    stores::{Backend, Flaw, ModelStore, Table},
+};
+
+use crate::rig;
+
+#[tokio::test(start_paused = true)]
+async fn the_stores_in_this_process_conform() {
+    check(Backend::memory().store).await.unwrap();
+    check(Backend::cache_lock().store).await.unwrap();
+    check(ModelStore::default()).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_memory_store_conforms_across_threads() {
+    check(Backend::memory().store).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sqlite_conforms() {
+    check(Backend::sqlite().await.store.clone()).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn redis_conforms() {
+    check(Backend::redis().await.store.clone()).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql"]
+async fn postgres_conforms() {
+    check(Backend::postgres().await.store).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_flaw_fails_the_check_that_is_meant_for_it() {
+    let flaws = [
+        (Flaw::ReadThenWriteClaim, "claims_race_to_one_winner"),
+        (Flaw::RenewIgnoresOwner, "renew_needs_the_owner"),
+        (Flaw::CompleteIgnoresOwner, "complete_needs_the_owner"),
+        (Flaw::ReleaseIgnoresOwner, "release_needs_the_owner"),
+        (Flaw::ForgetIgnoresOwner, "forget_needs_the_owner"),
+        (Flaw::TakeoverIgnoresOwner, "takeover_needs_the_previous_owner"),
+        (Flaw::NoExpiry, "completed_records_expire"),
+        (Flaw::ReleasesCompleted, "completed_records_are_final"),
+        (Flaw::CompletesTwice, "completion_can_be_repeated"),
+        (Flaw::TakesOverCompleted, "takeover_spares_a_completed_record"),
+        (Flaw::TakesOverRenewed, "takeover_spares_a_live_lease"),
+    ];
+    for (flaw, expected) in flaws {
+        let failures = check(ModelStore::with_flaw(flaw)).await.unwrap_err().to_string();
+        assert!(failures.contains(expected), "{flaw:?}: {failures}");
+    }
+}
+
+#[tokio::test]
+async fn a_failed_unlock_only_warns() {
+    let (logs, table) = (Logs::capture(), Table::default());
+    table.fail_to_unlock();
+    let rig = rig(CacheLockStore::new(table.clone(), table));
+    let first = rig.send(&order("k")).await;
+    rig.send(&order("k")).await.assert_replays(first.assert_ran(201));
+    assert!(
+        logs.text().contains("cannot unlock") && !logs.text().contains("ERROR"),
+        "{}",
+        logs.text()
+    );
+}

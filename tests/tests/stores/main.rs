@@ -1,0 +1,32 @@
+//! The stores: their conformance, their servers' particulars, and processes that die.
+
+mod conformance;
+mod connecting;
+mod fixtures;
+mod postgres;
+mod processes;
+mod redis;
+mod sqlite;
+
+use idem_runtime::{Idempotency, store::Store};
+use idem_tests::{
+    node::NodeSettings,
+    rig::{Door, Rig},
+    seconds,
+};
+use tempfile::TempDir;
+
+fn rig(store: impl Store) -> Rig {
+    Rig::new(Door::Attribute, Idempotency::builder(store).store_timeout(seconds(2)))
+}
+
+fn nodes(store: &str, folder: &TempDir) -> NodeSettings {
+    NodeSettings {
+        program: env!("CARGO_BIN_EXE_node"),
+        store: store.to_owned(),
+        lease: seconds(2),
+        store_timeout: seconds(2),
+        journal: folder.path().join("journal"),
+        trusted_root: None,
+    }
+}

@@ -1,0 +1,198 @@
+//! Postgres: its tables, its connections and its upkeep.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::SeqCst},
+};
+
+use futures_util::future::{join_all, try_join_all};
+use idem_runtime::{PostgresStore, store::conformance::check};
+use idem_tests::{
+    eventually,
+    logs::Logs,
+    proxy::{Proxy, contains},
+    rig::order,
+    servers::{PgBouncer, Postgres},
+};
+use sqlx::{AssertSqlSafe, PgPool};
+
+use crate::rig;
+
+async fn connect(url: &str) -> PostgresStore {
+    PostgresStore::connect(url).await.unwrap()
+}
+
+async fn execute(pool: &PgPool, sql: &str) {
+    sqlx::raw_sql(AssertSqlSafe(sql)).execute(pool).await.unwrap();
+}
+
+async fn count(pool: &PgPool, rows: &str) -> i64 {
+    sqlx::query_scalar(AssertSqlSafe(format!("SELECT count(*) FROM {rows}")))
+        .fetch_one(pool)
+        .await
+        .unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql"]
+async fn ten_instances_can_create_the_tables_at_once() {
+    for _ in 0..5 {
+        let url = Postgres::shared().database();
+        try_join_all((0..10).map(|_| PostgresStore::connect(&url))).await.unwrap();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql"]
+async fn the_table_can_be_named_and_made_by_a_migration() {
+    let url = Postgres::shared().database();
+    let pool = PgPool::connect(&url).await.unwrap();
+    execute(
+        &pool,
+        &format!("CREATE SCHEMA billing; {}", PostgresStore::schema("billing.order").unwrap()),
+    )
+    .await;
+    execute(&pool, "CREATE ROLE limited LOGIN; GRANT USAGE ON SCHEMA billing TO limited").await;
+    execute(
+        &pool,
+        "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA billing TO limited",
+    )
+    .await;
+
+    let limited = url.replace("postgres@", "limited@");
+    check(connect(&format!("{limited}?idem_table=billing.order")).await).await.unwrap();
+    let denied = PostgresStore::connect(&format!("{limited}?idem_table=billing.other"))
+        .await
+        .unwrap_err()
+        .to_string();
+    assert!(
+        denied.contains("cannot set up the table") && denied.contains("permission denied"),
+        "{denied}"
+    );
+
+    rig(PostgresStore::from_pool_with_table(pool.clone(), "Retries").unwrap())
+        .send(&order("k"))
+        .await
+        .assert_ran(201);
+    assert_eq!(
+        (
+            count(&pool, "\"Retries\"").await,
+            count(&pool, "pg_tables WHERE tablename = 'idem_records'").await
+        ),
+        (1, 0)
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql"]
+async fn it_conforms_whatever_the_databases_defaults() {
+    let settings = "options=-c default_transaction_isolation=serializable -c bytea_output=escape -c standard_conforming_strings=off";
+    let pool =
+        PgPool::connect(&format!("{}?{settings}", Postgres::shared().database())).await.unwrap();
+    check(PostgresStore::from_pool(pool)).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql and pgbouncer"]
+async fn it_conforms_behind_a_transaction_pooler() {
+    let server = Postgres::shared();
+    let pooler = PgBouncer::before(server);
+    check(connect(&server.through(pooler.port, &server.database())).await).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql"]
+async fn tls_conforms_and_is_verified() {
+    let (server, root) = Postgres::start_with_tls();
+    let url = format!("{}?sslmode=verify-full", server.database());
+    let untrusted = PostgresStore::connect(&url).await.unwrap_err().to_string();
+    assert!(untrusted.contains("certificate"), "{untrusted}");
+
+    let store = connect(&format!("{url}&sslrootcert={}", root.display())).await;
+    check(store.clone()).await.unwrap();
+    assert_eq!(count(store.pool(), "pg_stat_ssl WHERE NOT ssl").await, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql"]
+async fn a_claim_is_one_round_trip_and_a_replay_writes_nothing() {
+    let server = Postgres::start(&["fsync=off", "autovacuum=off"]);
+    let proxy = Proxy::to(server.port).await;
+    let store = connect(&format!(
+        "{}?sslmode=disable",
+        server.through(proxy.address.port(), &server.database())
+    ))
+    .await;
+    let rig = rig(store.clone());
+    let first = rig.send(&order("k")).await;
+    let next_transaction = async || -> String {
+        sqlx::query_scalar("SELECT pg_snapshot_xmax(pg_current_snapshot())::text")
+            .fetch_one(store.pool())
+            .await
+            .unwrap()
+    };
+    let before = next_transaction().await;
+
+    let statements = Arc::new(AtomicUsize::new(0));
+    let counter = Arc::clone(&statements);
+    proxy.lose_replies(move |piece| {
+        let is_sweep = contains(piece, "expires_at <= now()");
+        counter.fetch_add(usize::from(contains(piece, "idem_records") && !is_sweep), SeqCst);
+        false
+    });
+    rig.send(&order("k")).await.assert_replays(&first);
+    assert_eq!((statements.load(SeqCst), next_transaction().await), (1, before));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql"]
+async fn it_replaces_connections_that_were_cut_or_went_silent() {
+    let server = Postgres::shared();
+    let proxy = Proxy::to(server.port).await;
+    let rig = rig(connect(&server.through(proxy.address.port(), &server.database())).await);
+    let burst = async |name: &str| {
+        join_all((0..20).map(|index| rig.send(&order(&format!("{name}{index}"))))).await
+    };
+    burst("warm").await;
+    proxy.cut();
+    assert!(burst("cut").await.iter().all(|reply| reply.status == 201));
+
+    proxy.swallow();
+    let is_whole = async || {
+        burst(&fastrand::u64(..).to_string())
+            .await
+            .iter()
+            .all(|reply| reply.status == 201)
+            .then_some(())
+    };
+    eventually("service resumes", is_whole).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql"]
+async fn expired_rows_are_swept_unasked() {
+    let store = connect(&Postgres::shared().database()).await;
+    let rows = "INSERT INTO idem_records SELECT n::text, int4send(n), NULL, now(), '' FROM generate_series(1, 2500) n;
+                INSERT INTO idem_records_leases VALUES ('stale', now(), now()), ('renewed', now(), now() + '1h');
+                INSERT INTO idem_records VALUES ('live', 'a', NULL, now() + '1h', ''), ('running', 'renewed', now(), now(), '')";
+    execute(store.pool(), rows).await;
+    eventually("the rows are swept", async || {
+        (count(store.pool(), "idem_records WHERE key ~ '[0-9]'").await == 0).then_some(())
+    })
+    .await;
+    assert_eq!(
+        (
+            count(store.pool(), "idem_records").await,
+            count(store.pool(), "idem_records_leases").await
+        ),
+        (2, 1)
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn the_driver_logs_no_response() {
+    let logs = Logs::capture();
+    rig(connect(&Postgres::shared().database()).await).send(&order("k")).await.assert_ran(201);
+    assert!(logs.text().contains("executed") && !logs.text().contains(&hex::encode("currency")));
+}

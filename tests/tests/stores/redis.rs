@@ -1,0 +1,203 @@
+//! Redis: its topologies, its failures and its memory.
+
+use futures_util::future::join_all;
+use idem_runtime::{RedisStore, store::conformance::check};
+use idem_tests::{
+    eventually,
+    logs::Logs,
+    post,
+    process::Signal,
+    proxy::{Proxy, contains},
+    rig::{Rig, order},
+    servers::Redis,
+};
+use redis::{
+    Client,
+    cluster::ClusterClient,
+    sentinel::{SentinelClient, SentinelServerType},
+};
+use tempfile::TempDir;
+
+use crate::{nodes, rig};
+
+async fn connect(url: &str) -> RedisStore {
+    RedisStore::connect(url).await.unwrap()
+}
+
+async fn until_it_runs(rig: &Rig) {
+    eventually("service resumes", async || {
+        (rig.send(&order(&fastrand::u64(..).to_string())).await.status == 201).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn a_client_or_connection_of_the_services_conforms() {
+    let server = Redis::start("");
+    let client = Client::open(format!("{}/3?protocol=resp3", server.url())).unwrap();
+    check(RedisStore::from_connection(client.get_connection_manager().await.unwrap()))
+        .await
+        .unwrap();
+    check(RedisStore::from_client(client)).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn a_cluster_conforms() {
+    let cluster = Redis::start_cluster();
+    let stores = [
+        connect(&cluster[0].url()).await,
+        connect(&format!("redis+cluster://{},{}", cluster[1].address(), cluster[2].address()))
+            .await,
+        RedisStore::from_cluster(ClusterClient::new([cluster[0].url()]).unwrap()),
+    ];
+    join_all(stores.map(check)).await.into_iter().for_each(Result::unwrap);
+    assert!(cluster.iter().all(|node| node.cli("DBSIZE").trim() != "0"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn a_sentinel_failover_keeps_records_and_conforms() {
+    let [mut primary, replica, sentinel] = Redis::start_with_sentinel();
+    let store = connect(&format!("redis+sentinel://{}/main", sentinel.address())).await;
+    let rig = rig(store.clone());
+    let first = rig.send(&order("k")).await;
+    eventually("the record is replicated", async || {
+        (replica.cli("DBSIZE").trim() == "1").then_some(())
+    })
+    .await;
+
+    primary.stop();
+    rig.send(&order("during")).await.assert_error(503, "store_unavailable");
+    until_it_runs(&rig).await;
+    rig.send(&order("k")).await.assert_replays(&first);
+    let client =
+        SentinelClient::build(vec![sentinel.url()], "main", None, SentinelServerType::Master)
+            .unwrap();
+    join_all([store, RedisStore::from_sentinel(client)].map(check))
+        .await
+        .into_iter()
+        .for_each(Result::unwrap);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn it_leaves_an_old_primary_that_still_takes_writes() {
+    let [primary, replica, sentinel] = Redis::start_with_sentinel();
+    let rig = rig(connect(&format!("redis+sentinel://{}/main", sentinel.address())).await);
+    until_it_runs(&rig).await;
+    // It cannot be demoted now, so no error will ever come from it.
+    primary.cli("ACL SETUSER default -slaveof -replicaof -client|kill");
+    eventually("the failover starts", async || {
+        sentinel.cli("SENTINEL FAILOVER main").contains("OK").then_some(())
+    })
+    .await;
+    let has_moved = async || {
+        until_it_runs(&rig).await;
+        let scripts = replica.cli("INFO commandstats");
+        scripts.contains("cmdstat_evalsha").then_some(())
+    };
+    eventually("claims go to the new primary", has_moved).await;
+    assert!(primary.cli("ROLE").starts_with("master"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn tls_conforms_and_is_verified() {
+    let ((server, root), folder) = (Redis::start_with_tls(), TempDir::new().unwrap());
+    let url = format!("rediss://{}", server.address());
+    let untrusted = RedisStore::connect(&url).await.unwrap_err().to_string();
+    assert!(untrusted.contains("certificate"), "{untrusted}");
+
+    let node =
+        idem_tests::node::NodeSettings { trusted_root: Some(root), ..nodes(&url, &folder) }.start();
+    assert_eq!(post("/conformance").send_to(node.address).await.text(), "conforms");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn it_reconnects_after_a_restart_a_freeze_and_a_dead_connection() {
+    let mut server = Redis::start("");
+    let proxy = Proxy::to(server.port).await;
+    let rig = rig(connect(&format!("redis://{}", proxy.address)).await);
+    rig.send(&order("a")).await.assert_ran(201);
+
+    server.restart();
+    rig.send(&order("b")).await.assert_ran(201);
+
+    server.process().signal(Signal::STOP);
+    rig.send(&order("c")).await.assert_error(503, "store_unavailable");
+    server.process().signal(Signal::CONT);
+    assert_eq!(rig.settled(&order("c")).await.assert_ran(201).json()["takeover"], false);
+
+    proxy.swallow();
+    rig.send(&order("d")).await.assert_error(503, "store_unavailable");
+    until_it_runs(&rig).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn a_lost_reply_is_not_an_error() {
+    let server = Redis::start("");
+    let proxy = Proxy::to(server.port).await;
+    let rig = rig(connect(&format!("redis://{}", proxy.address)).await);
+    rig.send(&order("warm")).await;
+    let mut scripts = 0;
+    proxy.lose_replies(move |piece| {
+        scripts += u8::from(contains(piece, "EVALSHA"));
+        contains(piece, "EVALSHA") && scripts % 2 == 1
+    });
+    let first = rig.send(&order("k")).await;
+    rig.send(&order("k")).await.assert_replays(first.assert_ran(201));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn a_claim_is_one_command_and_a_replay_writes_nothing() {
+    let server = Redis::start("");
+    let rig = rig(connect(&server.url()).await);
+    let first = rig.send(&order("k")).await;
+    server.cli("CONFIG RESETSTAT");
+    rig.send(&order("k")).await.assert_replays(&first);
+    let statistics = server.cli("INFO commandstats");
+    let mut commands: Vec<_> = statistics
+        .lines()
+        .filter_map(|line| line.strip_prefix("cmdstat_")?.split(',').next())
+        .collect();
+    commands.sort_unstable();
+    assert_eq!(commands, ["config|resetstat:calls=1", "evalsha:calls=1", "get:calls=1"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn a_full_server_replays_and_a_foreign_value_fails_only_its_key() {
+    let server = Redis::start("");
+    let rig = rig(connect(&server.url()).await);
+    rig.send(&order("foreign")).await;
+    let foreign = server.cli("RANDOMKEY");
+    server.cli(&format!("DEL {}", foreign.trim()));
+    server.cli(&format!("LPUSH {} item", foreign.trim()));
+    let first = rig.send(&order("k")).await;
+    server.cli("CONFIG SET maxmemory 1");
+
+    let replies = join_all(["foreign", "new", "k"].map(|key| rig.send(&order(key)))).await;
+    replies[0].assert_error(503, "store_unavailable");
+    replies[1].assert_error(503, "store_unavailable");
+    replies[2].assert_replays(&first);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn it_warns_of_an_eviction_policy() {
+    let logs = Logs::capture();
+    connect(&Redis::start("").url()).await;
+    assert!(!logs.text().contains("noeviction"));
+    connect(&Redis::start("maxmemory-policy volatile-ttl\nrename-command CONFIG \"\"").url()).await;
+    assert!(logs.text().contains("volatile-ttl") && logs.text().contains("noeviction"));
+
+    let cluster = Redis::start_cluster();
+    cluster[2].cli("CONFIG SET maxmemory-policy allkeys-lru");
+    connect(&cluster[0].url()).await;
+    assert!(logs.text().contains("allkeys-lru"));
+}
