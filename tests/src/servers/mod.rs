@@ -16,7 +16,7 @@ pub use self::{
     postgres::{PgBouncer, Postgres},
     redis::Redis,
 };
-use crate::{millis, process::output_of};
+use crate::process::output_of;
 
 const NOBODY: u32 = 65_534;
 
@@ -45,7 +45,7 @@ fn folder() -> TempDir {
 fn wait_until(what: &str, is_ready: impl Fn() -> bool) {
     let became_ready = (0..3000).any(|_| {
         is_ready() || {
-            std::thread::sleep(millis(20));
+            std::thread::sleep(std::time::Duration::from_millis(20));
             false
         }
     });

@@ -1,0 +1,52 @@
+//! Runs the benchmarks that its arguments name, or all of them. `docs/performance.md` has the method.
+
+mod in_process;
+mod on_servers;
+mod records;
+mod service;
+
+#[path = "../../tests/src/process.rs"]
+#[allow(dead_code)]
+mod process;
+#[path = "../../tests/src/servers/mod.rs"]
+#[allow(dead_code, unused_imports)]
+mod servers;
+
+use tokio::runtime::Builder;
+
+/// The records come first, while the allocator has nothing to reuse.
+const BENCHMARKS: [&str; 5] = ["records", "memory", "bodies", "redis", "postgres"];
+
+fn main() {
+    let wanted: Vec<String> = std::env::args().skip(1).collect();
+    assert!(
+        wanted.iter().all(|name| BENCHMARKS.contains(&name.as_str())),
+        "choose among {BENCHMARKS:?}"
+    );
+    for name in BENCHMARKS
+        .into_iter()
+        .filter(|name| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))
+    {
+        println!("\n{name}");
+        let one_thread = || Builder::new_current_thread().enable_all().build().unwrap();
+        let every_core = || Builder::new_multi_thread().enable_all().build().unwrap();
+        match name {
+            "records" => one_thread().block_on(records::million()),
+            "memory" => one_thread().block_on(in_process::small_requests()),
+            "bodies" => one_thread().block_on(in_process::large_bodies()),
+            "redis" => every_core().block_on(on_servers::redis()),
+            _ => every_core().block_on(on_servers::postgres()),
+        }
+    }
+}
+
+fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
+    let mut samples: Vec<f64> = samples.into_iter().collect();
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+/// Each contender's median, from rounds that hold one sample of each.
+fn medians<const N: usize>(rounds: &[[f64; N]]) -> [f64; N] {
+    std::array::from_fn(|contender| median(rounds.iter().map(|round| round[contender])))
+}

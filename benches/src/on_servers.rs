@@ -1,0 +1,85 @@
+//! Throughput on Redis and Postgres, which run on this machine with their default settings.
+
+use idem_runtime::{Idempotency, PostgresStore};
+use tempfile::NamedTempFile;
+
+use crate::{
+    medians,
+    process::output_of,
+    servers::{Postgres, Redis},
+    service::{self, Load, new_keys, small_order, time},
+};
+
+const IN_FLIGHT: usize = 64;
+
+pub async fn redis() {
+    let (server, body) = (Redis::start(""), small_order());
+    let ours = service::idem(Idempotency::connect(&server.url()).await.unwrap());
+    let theirs =
+        service::peer(peer::valkey::ValkeyStore::with_url(server.url()).try_build().await.unwrap());
+    let mut rounds = Vec::new();
+    for _ in 0..15 {
+        let keys = new_keys(32_000);
+        let run = async |app, load| 1.0 / time(app, load, &body, IN_FLIGHT).await;
+        rounds.push([
+            run(&ours, Load::First(keys.clone())).await,
+            run(&theirs, Load::First(keys.clone())).await,
+            run(&ours, Load::Replay(keys.clone())).await,
+            run(&theirs, Load::Replay(keys)).await,
+        ]);
+        server.cli("FLUSHALL");
+    }
+    let [first, peer_first, replay, peer_replay] = medians(&rounds);
+    println!(
+        "  first requests: idem {first:.0}/s, peer {peer_first:.0}/s; {:.2} times",
+        first / peer_first
+    );
+    println!(
+        "  replays: idem {replay:.0}/s, peer {peer_replay:.0}/s; {:.2} times",
+        replay / peer_replay
+    );
+}
+
+/// The least that a claim and a completion can be, on a table like ours with rows of the same size.
+const UNBATCHED: &str = r"
+\set key random(1, 9000000000000000000)
+INSERT INTO plain VALUES ('idempotency:0f1ef93529cc15b4:' || encode(sha256(int8send(:key)), 'hex'), int8send(:key) || int8send(:key), now() + '1 min', now() + '1 day', repeat('c', 73)::bytea) ON CONFLICT DO NOTHING;
+UPDATE plain SET lease_ends_at = NULL, expires_at = now() + '1 day', data = repeat('r', 190)::bytea WHERE key = 'idempotency:0f1ef93529cc15b4:' || encode(sha256(int8send(:key)), 'hex') AND owner = int8send(:key) || int8send(:key);
+";
+
+pub async fn postgres() {
+    let (server, body, script) =
+        (Postgres::start(&[]), small_order(), NamedTempFile::new().unwrap());
+    let url = server.database();
+    let ours = service::idem(Idempotency::connect(&url).await.unwrap());
+    output_of(
+        server.client("psql").arg(&url).arg("-c").arg(PostgresStore::schema("plain").unwrap()),
+    );
+    std::fs::write(&script, UNBATCHED).unwrap();
+    let pgbench = |clients: usize| {
+        let options = format!("-n -M prepared -c {clients} -j 2 -T 3 -f");
+        let report = output_of(
+            server.client("pgbench").args(options.split(' ')).arg(script.path()).arg(&url),
+        );
+        report
+            .lines()
+            .find_map(|line| line.strip_prefix("tps = ")?.split(' ').next()?.parse::<f64>().ok())
+            .unwrap()
+    };
+    let mut rounds = Vec::new();
+    for _ in 0..7 {
+        let keys = new_keys(64_000);
+        let run = async |load| 1.0 / time(&ours, load, &body, IN_FLIGHT).await;
+        rounds.push([
+            run(Load::First(keys.clone())).await,
+            run(Load::Replay(keys)).await,
+            pgbench(IN_FLIGHT),
+        ]);
+    }
+    let [first, replay, unbatched] = medians(&rounds);
+    println!(
+        "  first requests: idem {first:.0}/s, pgbench {unbatched:.0}/s; {:.2} times",
+        first / unbatched
+    );
+    println!("  replays: idem {replay:.0}/s");
+}
