@@ -4,7 +4,7 @@ use idem_runtime::{Idempotency, MemoryStore};
 
 use crate::{
     medians,
-    service::{self, Load, new_keys, order, small_order, time},
+    service::{self, Load, latency, new_keys, order, small_order},
 };
 
 fn peer_store() -> peer::memory::MemoryStore {
@@ -23,7 +23,7 @@ pub async fn small_requests() {
     let mut rounds = Vec::new();
     for _ in 0..301 {
         let keys = new_keys(REQUESTS);
-        let run = async |app, load| time(app, load, &body, 1).await * 1e9;
+        let run = async |app, load| latency(app, load, &body).await * 1e9;
         rounds.push([
             run(&bare, Load::First(keys.clone())).await,
             run(&wired, Load::First(keys.clone())).await,
@@ -58,7 +58,7 @@ pub async fn large_bodies() {
         let [small, large] = [100_000, 1_000_000].map(|size| order(size, size / bytes_per_item));
         let mut rounds = Vec::new();
         for _ in 0..51 {
-            let run = async |app, body| time(app, Load::First(new_keys(5)), body, 1).await * 1e6;
+            let run = async |app, body| latency(app, Load::First(new_keys(5)), body).await * 1e6;
             rounds.push([
                 run(&bare, &small).await,
                 run(&ours, &small).await,

@@ -7,7 +7,7 @@ use crate::{
     medians,
     process::output_of,
     servers::{Postgres, Redis},
-    service::{self, Load, new_keys, small_order, time},
+    service::{self, Load, new_keys, small_order, throughput},
 };
 
 const IN_FLIGHT: usize = 64;
@@ -20,7 +20,7 @@ pub async fn redis() {
     let mut rounds = Vec::new();
     for _ in 0..15 {
         let keys = new_keys(32_000);
-        let run = async |app, load| 1.0 / time(app, load, &body, IN_FLIGHT).await;
+        let run = async |app, load| throughput(app, load, &body, IN_FLIGHT).await;
         rounds.push([
             run(&ours, Load::First(keys.clone())).await,
             run(&theirs, Load::First(keys.clone())).await,
@@ -69,7 +69,7 @@ pub async fn postgres() {
     let mut rounds = Vec::new();
     for _ in 0..7 {
         let keys = new_keys(64_000);
-        let run = async |load| 1.0 / time(&ours, load, &body, IN_FLIGHT).await;
+        let run = async |load| throughput(&ours, load, &body, IN_FLIGHT).await;
         rounds.push([
             run(Load::First(keys.clone())).await,
             run(Load::Replay(keys)).await,

@@ -6,7 +6,7 @@ use idem_runtime::{Idempotency, MemoryStore};
 
 use crate::{
     medians,
-    service::{self, Load, new_keys, request, send, small_order, time},
+    service::{self, Load, latency, new_keys, request, send, small_order},
 };
 
 const RECORDS: u64 = 1_000_000;
@@ -40,7 +40,7 @@ pub async fn million() {
     let (empty, mut rounds) = (service::idem(Idempotency::new(MemoryStore::new())), Vec::new());
     for _ in 0..51 {
         let keys = new_keys(500);
-        let run = async |app, load| time(app, load, &body, 1).await;
+        let run = async |app, load| latency(app, load, &body).await;
         rounds.push([
             run(&empty, Load::First(keys.clone())).await,
             run(&full, Load::First(keys.clone())).await,

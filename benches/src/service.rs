@@ -3,7 +3,7 @@
 use std::{
     ops::Range,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use axum::{
@@ -142,32 +142,55 @@ pub async fn send(app: &mut Router, request: Request) -> usize {
     headers + axum::body::to_bytes(body, usize::MAX).await.unwrap().len()
 }
 
-/// Seconds for each request, with the requests made beforehand. It checks how often the handler ran.
-pub async fn time(app: &Router, load: Load, body: &Bytes, in_flight: usize) -> f64 {
-    let (keys, expected_runs): (Vec<_>, _) = match load {
-        Load::NoKey(count) => ((0..count).map(|_| None).collect(), count),
-        Load::First(keys) => (keys.clone().map(Some).collect(), keys.end - keys.start),
-        Load::Replay(keys) => (keys.map(Some).collect(), 0),
-    };
-    let shares = keys.chunks(keys.len().div_ceil(in_flight));
-    let shares: Vec<Vec<_>> =
-        shares.map(|share| share.iter().map(|key| request(*key, body)).collect()).collect();
+impl Load {
+    /// Runs `work` on each request's key, and checks how often the handler ran.
+    async fn seconds_each(self, work: impl AsyncFnOnce(&[Option<u64>]) -> Duration) -> f64 {
+        let (keys, expected_runs): (Vec<_>, _) = match self {
+            Self::NoKey(count) => ((0..count).map(|_| None).collect(), count),
+            Self::First(keys) => (keys.clone().map(Some).collect(), keys.end - keys.start),
+            Self::Replay(keys) => (keys.map(Some).collect(), 0),
+        };
+        let runs_before = RUNS.load(Relaxed);
+        let elapsed = work(&keys).await;
+        assert_eq!(
+            RUNS.load(Relaxed) - runs_before,
+            expected_runs,
+            "the handler ran too often or too seldom"
+        );
+        elapsed.as_secs_f64() / keys.len() as f64
+    }
+}
 
-    let (runs_before, started) = (RUNS.load(Relaxed), Instant::now());
-    let clients = shares.into_iter().map(|share| {
-        let mut app = app.clone();
-        async move {
-            for request in share {
-                send(&mut app, request).await;
-            }
+/// Seconds for each request, sent one at a time. Each is made just before it is sent, as a server
+/// would, and making it is not timed.
+pub async fn latency(app: &Router, load: Load, body: &Bytes) -> f64 {
+    let work = async |keys: &[Option<u64>]| {
+        let (mut app, mut elapsed) = (app.clone(), Duration::ZERO);
+        for key in keys {
+            let request = request(*key, body);
+            let started = Instant::now();
+            send(&mut app, request).await;
+            elapsed += started.elapsed();
         }
-    });
-    JoinSet::from_iter(clients).join_all().await;
-    let elapsed = started.elapsed();
-    assert_eq!(
-        RUNS.load(Relaxed) - runs_before,
-        expected_runs,
-        "the handler ran too often or too seldom"
-    );
-    elapsed.as_secs_f64() / keys.len() as f64
+        elapsed
+    };
+    load.seconds_each(work).await
+}
+
+/// Requests a second, from clients that each wait for a response before they send again.
+pub async fn throughput(app: &Router, load: Load, body: &Bytes, clients: usize) -> f64 {
+    let work = async |keys: &[Option<u64>]| {
+        let started = Instant::now();
+        let clients = keys.chunks(keys.len().div_ceil(clients)).map(|keys| {
+            let (mut app, keys, body) = (app.clone(), keys.to_vec(), body.clone());
+            async move {
+                for key in keys {
+                    send(&mut app, request(key, &body)).await;
+                }
+            }
+        });
+        JoinSet::from_iter(clients).join_all().await;
+        started.elapsed()
+    };
+    1.0 / load.seconds_each(work).await
 }

@@ -195,7 +195,7 @@ impl Job {
         F: Future<Output = Result<T, E>>,
     {
         let context = Arc::new(Context::default());
-        lease.attach(Arc::clone(&context), key);
+        lease.attach(Arc::clone(&context), &key);
         let (mut lease, outcome) =
             lease.run(self.name, async { work(Operation(context)).await }).await?;
         let value = match outcome {

@@ -25,7 +25,7 @@ use crate::{
     http::{
         BehindLayer, Call, Provided, Sealed,
         call::{Refusal, Route, StandIn},
-        key_header, request_body,
+        request_body,
     },
     options::{Options, engine_setters, http_setters},
 };
@@ -233,7 +233,9 @@ where
         let settings = Arc::clone(&self.settings);
         Box::pin(async move {
             match settings.prepare(request).await {
-                Ok((call, request)) => call.serve(async move { handle(request).await }).await,
+                Ok((call, request)) => {
+                    call.serve(Box::pin(async move { handle(request).await })).await
+                }
                 Err(refusal) => Ok(*refusal),
             }
         })
@@ -241,7 +243,7 @@ where
 }
 
 impl Settings {
-    async fn prepare(&self, request: Request) -> Result<(Call, Request), Refusal> {
+    async fn prepare(&self, request: Request) -> Result<(Box<Call>, Request), Refusal> {
         let (mut head, body) = request.into_parts();
         head.extensions.insert(self.idem.clone());
         if head.extensions.insert(BehindLayer).is_some() {
@@ -258,7 +260,7 @@ impl Settings {
         )));
         match &self.key {
             Some(key) => call.set_key(key(&head))?,
-            None => call.accept_key(key_header::read(&head.headers, call.options().header()))?,
+            None => call.read_key(&head.headers).map_err(|error| call.refuse(&error))?,
         }
         if !call.is_keyed() {
             return Ok((call, Request::from_parts(head, body)));
@@ -273,14 +275,14 @@ impl Settings {
         if let Some(replay_scope) = &self.replay_scope {
             call.set_replay_scope(replay_scope(&head))?;
         }
-        call.set_head(head.clone());
+        call.set_head(Box::new(head.clone()));
         head.headers.remove(ACCEPT_ENCODING);
         if let Some(fingerprint) = &self.fingerprint {
             call.set_fingerprint(fingerprint(call.head()))?;
             return Ok((call, Request::from_parts(head, body)));
         }
-        let (head, buffered) = request_body::buffer(Request::from_parts(head, body)).await;
-        let body = buffered.map_err(|unreadable| call.rejected(unreadable.response()))?;
+        let buffered = request_body::buffer(&mut head, body).await;
+        let body = buffered.map_err(|unreadable| call.rejected(Box::new(unreadable.response())))?;
         let values = request_body::read_by_content_type(&head.headers, &body.bytes);
         call.set_content(Content::Body(body.bytes.clone(), values));
         Ok((call, Request::from_parts(head, body.into())))

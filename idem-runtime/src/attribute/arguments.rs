@@ -5,13 +5,14 @@
 use std::convert::Infallible;
 
 use axum::{
+    body::Body,
     extract::{FromRequest, FromRequestParts, Request},
     http::request::Parts,
-    response::{IntoResponse, Response},
+    response::IntoResponse,
 };
 use futures_util::future::BoxFuture;
 
-use crate::http::BehindAttribute;
+use crate::http::{BehindAttribute, call::Refusal};
 
 /// Lets the `Operation` and `Tx` among the arguments know that the attribute is there.
 pub struct First<T>(pub T);
@@ -27,12 +28,13 @@ impl<S: Send + Sync, T: FromRequestParts<S>> FromRequestParts<S> for First<T> {
 
 /// The last argument, together with the request.
 pub struct Last<T> {
-    pub(super) request: Request,
+    pub(super) head: Box<Parts>,
+    pub(super) body: Body,
     pub(super) argument: Argument<T>,
 }
 
 pub(super) type Extractor<T> =
-    Box<dyn FnOnce(Request) -> BoxFuture<'static, Result<T, Response>> + Send>;
+    Box<dyn FnOnce(Request) -> BoxFuture<'static, Result<T, Refusal>> + Send>;
 
 pub(super) enum Argument<T> {
     /// It only needed the head, which now has any `Principal` that it set.
@@ -53,7 +55,7 @@ impl<S: Send + Sync, T: FromRequestParts<S>> FromRequest<S, ViaHead> for Last<T>
     async fn from_request(request: Request, state: &S) -> Result<Self, T::Rejection> {
         let (mut head, body) = request.into_parts();
         let First(value) = First::from_request_parts(&mut head, state).await?;
-        Ok(Self { request: Request::from_parts(head, body), argument: Argument::Extracted(value) })
+        Ok(Self { head: Box::new(head), body, argument: Argument::Extracted(value) })
     }
 }
 
@@ -71,10 +73,17 @@ where
         let state = state.clone();
         let extractor: Extractor<T> = Box::new(move |request| {
             Box::pin(async move {
-                T::from_request(request, &state).await.map_err(IntoResponse::into_response)
+                T::from_request(request, &state)
+                    .await
+                    .map_err(|rejection| Box::new(rejection.into_response()))
             })
         });
-        std::future::ready(Ok(Self { request, argument: Argument::Deferred(extractor) }))
+        let (head, body) = request.into_parts();
+        std::future::ready(Ok(Self {
+            head: Box::new(head),
+            body,
+            argument: Argument::Deferred(extractor),
+        }))
     }
 }
 

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use axum::{
+    body::Body,
     extract::Request,
-    http::{HeaderMap, header::CONTENT_TYPE, request::Parts},
-    response::Response,
+    http::{Extensions, HeaderMap, header::CONTENT_TYPE, request::Parts},
 };
-use bytes::Bytes;
 
 use super::{
     Endpoint, Last,
@@ -21,9 +20,18 @@ use crate::{
     http::{
         BehindAttribute, BehindLayer, Call,
         call::{Refusal, Route},
-        key_header, request_body,
+        relay::Buffered,
+        request_body::{self, Unreadable},
     },
+    idempotency::MISSING_EXTENSION,
 };
+
+/// A body extractor that has not run yet, and what is known of its type.
+struct BodyArgument<T> {
+    extractor: Extractor<T>,
+    parsing: Parsing<T>,
+    absence: Absence<T>,
+}
 
 impl<T> Last<T> {
     /// The extractor's own rejection comes first, then any error about the key.
@@ -31,51 +39,52 @@ impl<T> Last<T> {
         self,
         endpoint: &Endpoint,
         (parsing, absence): (Parsing<T>, Absence<T>),
-    ) -> Result<(Call, T), Refusal> {
-        let Self { mut request, argument } = self;
-        let mut call = begin(&request, endpoint)?;
-        let key = (!endpoint.has_own_key)
-            .then(|| key_header::read(request.headers(), call.options().header()));
-        let may_have_key = matches!(key, None | Some(Ok(Some(_))));
+    ) -> Result<(Box<Call>, T), Refusal> {
+        let Self { mut head, body, argument } = self;
+        let mut call = begin(&head.extensions, endpoint)?;
+        let bad_key =
+            (!endpoint.has_own_key).then(|| call.read_key(&head.headers)).and_then(Result::err);
+        let may_have_key = endpoint.has_own_key || call.is_keyed();
 
-        let extensions = request.extensions_mut();
         if matches!(argument, Argument::Deferred(_)) && parsing.at_once.is_none() {
             // An extractor of the user's may hold an `Operation` or a `Tx`, and consumes the head.
-            extensions.insert(BehindAttribute);
-            extensions.get_or_insert_default::<Arc<Context>>();
+            head.extensions.insert(BehindAttribute);
+            head.extensions.get_or_insert_default::<Arc<Context>>();
         }
-        call.set_context(extensions.get().cloned());
+        call.set_context(head.extensions.get().cloned());
 
         let value = match argument {
-            Argument::Extracted(value) => {
-                call.set_head(request.into_parts().0);
-                value
+            Argument::Deferred(extractor) if !may_have_key => {
+                extract(extractor, *head, body).await?
             }
-            Argument::Deferred(extractor) if !may_have_key => extractor(request).await?,
             Argument::Deferred(extractor) if endpoint.has_own_fingerprint => {
-                let (head, body) = request.into_parts();
                 call.set_head(head.clone());
-                extractor(Request::from_parts(head, body))
+                extract(extractor, *head, body)
                     .await
                     .map_err(|rejection| call.rejected(rejection))?
             }
             Argument::Deferred(extractor) => {
-                let read = read_body(request, extractor, parsing, absence).await;
-                let (head, value, content) = read.map_err(|rejection| call.rejected(rejection))?;
+                let read = BodyArgument { extractor, parsing, absence }.read(&mut head, body).await;
+                let (value, content) = read.map_err(|rejection| call.rejected(rejection))?;
                 call.set_head(head);
                 call.set_content(content);
                 value
             }
+            Argument::Extracted(value) => {
+                call.set_head(head);
+                value
+            }
         };
-        key.map_or(Ok(()), |key| call.accept_key(key))?;
-        Ok((call, value))
+        match bad_key {
+            Some(error) => Err(call.refuse(&error)),
+            None => Ok((call, value)),
+        }
     }
 }
 
-fn begin(request: &Request, endpoint: &Endpoint) -> Result<Call, Refusal> {
-    let extensions = request.extensions();
+fn begin(extensions: &Extensions, endpoint: &Endpoint) -> Result<Box<Call>, Refusal> {
     let fix = match extensions.get::<Idempotency>() {
-        None => crate::idempotency::MISSING_EXTENSION,
+        None => MISSING_EXTENSION,
         Some(_) if extensions.get::<BehindLayer>().is_some() => {
             "an `#[idempotent]` handler is beneath an `IdempotencyLayer`: remove the attribute, or add its route after the layer"
         }
@@ -90,42 +99,51 @@ fn begin(request: &Request, endpoint: &Endpoint) -> Result<Call, Refusal> {
     Err(Box::new(Idempotency::not_configured(extensions, fix)))
 }
 
-async fn read_body<T>(
-    request: Request,
+fn extract<T>(
     extractor: Extractor<T>,
-    parsing: Parsing<T>,
-    Absence(is_absent): Absence<T>,
-) -> Result<(Parts, T, Content), Response> {
-    let (head, buffered) = request_body::buffer(request).await;
-    let body = match buffered {
-        Ok(body) => body,
-        Err(unreadable) => {
-            let fallback = unreadable.response();
-            let value =
-                extractor(Request::from_parts(head.clone(), unreadable.into_body())).await?;
-            // An extractor that streams has not noticed yet, and there is nothing to compare.
-            return if is_absent(&value) {
-                Ok((head, value, Content::Rejected(Bytes::new())))
-            } else {
-                Err(fallback)
-            };
+    head: Parts,
+    body: Body,
+) -> impl Future<Output = Result<T, Refusal>> {
+    extractor(Request::from_parts(head, body))
+}
+
+impl<T> BodyArgument<T> {
+    async fn read(self, head: &mut Parts, body: Body) -> Result<(T, Content), Refusal> {
+        let body = request_body::buffer(head, body).await;
+        if let (Ok(body), Some(parse)) = (&body, self.parsing.at_once)
+            && is_plainly_json(&head.headers)
+            && let Some((value, values)) = parse(&body.bytes)
+        {
+            return Ok((value, Content::Body(body.bytes.clone(), values)));
         }
-    };
-    let at_once = parsing.at_once.filter(|_| is_plainly_json(&head.headers));
-    if let Some((value, values)) = at_once.and_then(|parse| parse(&body.bytes)) {
-        return Ok((head, value, Content::Body(body.bytes, values)));
+        Box::pin(self.extract_from(head, body)).await
     }
 
-    let bytes = body.bytes.clone();
-    let value = extractor(Request::from_parts(head.clone(), body.into())).await?;
-    if is_absent(&value) {
-        return Ok((head, value, Content::Rejected(bytes)));
+    async fn extract_from(
+        self,
+        head: &Parts,
+        body: Result<Buffered, Unreadable>,
+    ) -> Result<(T, Content), Refusal> {
+        let Self { extractor, parsing, absence: Absence(is_absent) } = self;
+        let (body, bytes) = match body {
+            Ok(body) => (body.clone().into(), Ok(body.bytes)),
+            Err(unreadable) => {
+                let response = Box::new(unreadable.response());
+                (unreadable.into_body(), Err(response))
+            }
+        };
+        let value = extract(extractor, head.clone(), body).await?;
+        if is_absent(&value) {
+            return Ok((value, Content::Rejected(bytes.unwrap_or_default())));
+        }
+        // An extractor that streams has not noticed an unreadable body, and there is nothing to compare.
+        let bytes = bytes?;
+        let values = match parsing.format {
+            Some(format) => (format.read)(&bytes),
+            None => request_body::read_by_content_type(&head.headers, &bytes),
+        };
+        Ok((value, Content::Body(bytes, values)))
     }
-    let values = match parsing.format {
-        Some(format) => (format.read)(&bytes),
-        None => request_body::read_by_content_type(&head.headers, &bytes),
-    };
-    Ok((head, value, Content::Body(bytes, values)))
 }
 
 /// The spellings that `Json` is sure to accept. Any other is left to it to judge.

@@ -10,6 +10,7 @@ use std::{convert::Infallible, marker::PhantomData};
 
 pub use axum::http::HeaderName;
 use axum::response::{IntoResponse, Response};
+use futures_util::FutureExt;
 pub use idem_macros::idempotent_last;
 
 pub use self::{
@@ -35,15 +36,13 @@ impl<R> IntoResponse for Reply<R> {
 }
 
 /// Runs the handler, replays or refuses.
-pub fn serve<F>(call: Call, handler: F) -> impl Future<Output = Reply<F::Output>> + Send
+pub fn serve<F>(call: Box<Call>, handler: F) -> impl Future<Output = Reply<F::Output>> + Send
 where
     F: Future<Output: IntoResponse> + Send + 'static,
 {
-    use futures_util::FutureExt;
-
     // Combinators, since each `async` block would hold a second copy of the handler's future.
     let handler = handler.map(|output| Ok::<_, Infallible>(output.into_response()));
-    call.serve(handler).map(|Ok(response)| Reply(response, PhantomData))
+    call.serve(Box::pin(handler)).map(|Ok(response)| Reply(response, PhantomData))
 }
 
 /// Converts the value of a `scope`, `replay_scope` or `key` closure.

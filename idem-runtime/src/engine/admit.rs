@@ -48,7 +48,7 @@ impl Engine {
 
     pub(super) async fn claim(self: &Arc<Self>, attempt: &Attempt) -> Result<Step, Error> {
         let began = Instant::now();
-        let mut ticket = Ticket {
+        let mut ticket = Box::new(Ticket {
             key: attempt.key.clone(),
             owner: OwnerToken::random(),
             stamp: Stamp {
@@ -58,43 +58,44 @@ impl Engine {
             },
             policy: attempt.policy,
             origin: Origin::NewKey,
-        };
+        });
         let mut permit = None;
-        for round in 1..=ROUNDS {
+        for round in 1.. {
             let call = self.store.start_claim(ticket.claim());
-            let record = match InFlight::new(self, &ticket, call).finish("claim").await? {
-                Claimed::Won => return self.begin(ticket, began, permit).await,
-                Claimed::Taken(record) if record.owner == ticket.owner => {
-                    return self.begin(ticket, began, permit).await;
-                }
-                Claimed::Taken(record) => record,
-                Claimed::Contended => {
-                    tokio::time::sleep(PAUSE_WHEN_CONTENDED * round).await;
-                    continue;
-                }
+            let previous = match InFlight::new(self, &ticket, call).finish("claim").await? {
+                Claimed::Won => break,
+                Claimed::Taken(record) if record.owner == ticket.owner => break,
+                Claimed::Taken(record) => match judge(attempt, &record) {
+                    Verdict::Answer(answer) => return Ok(Step::Answered(record, answer)),
+                    Verdict::TakeOver(original) => {
+                        // The first attempt's fingerprint stays, and with it the downstream keys.
+                        ticket.stamp = Stamp { replay_scope: attempt.replay_scope, ..original };
+                        ticket.origin = Origin::Takeover;
+                        Some(record.owner)
+                    }
+                },
+                Claimed::Contended => None,
             };
-            let original = match judge(attempt, &record) {
-                Verdict::Answer(answer) => return Ok(Step::Answered(record, answer)),
-                // The last round only looks, in case a takeover that seemed to fail had won.
-                Verdict::TakeOver(_) if round == ROUNDS => break,
-                Verdict::TakeOver(original) => original,
-            };
-            // The first attempt's fingerprint stays, and with it the downstream keys.
-            ticket.stamp = Stamp { replay_scope: attempt.replay_scope, ..original };
-            ticket.origin = Origin::Takeover;
-            permit = self.permit(permit)?;
-            let call = self.store.start_take_over(ticket.claim(), record.owner);
-            if InFlight::new(self, &ticket, call).finish("take_over").await? {
-                return self.begin(ticket, began, permit).await;
+            // The last round only looks, in case a takeover that seemed to fail had won.
+            if round == ROUNDS {
+                return Err(Error::InProgress);
             }
+            if let Some(previous) = previous {
+                permit = self.permit(permit)?;
+                let call = self.store.start_take_over(ticket.claim(), previous);
+                if InFlight::new(self, &ticket, call).finish("take_over").await? {
+                    break;
+                }
+            }
+            Box::pin(tokio::time::sleep(PAUSE_WHEN_CONTENDED * round)).await;
         }
-        Err(Error::InProgress)
+        self.begin(ticket, began, permit).await
     }
 
     /// Turns a won claim into a lease, unless the run must not start after all.
     async fn begin(
         self: &Arc<Self>,
-        ticket: Ticket,
+        ticket: Box<Ticket>,
         began: Instant,
         permit: Option<OwnedSemaphorePermit>,
     ) -> Result<Step, Error> {

@@ -39,7 +39,7 @@ pub(crate) struct Run {
 
 impl Run {
     pub(super) fn keyed(
-        key: Key,
+        key: &Key,
         record: &StorageKey,
         request: &Fingerprint,
         holder: Holder,

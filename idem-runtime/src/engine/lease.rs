@@ -53,7 +53,7 @@ enum Stage {
 }
 
 impl Lease {
-    pub(super) fn new(engine: &Arc<Engine>, ticket: Ticket, began: Instant) -> Self {
+    pub(super) fn new(engine: &Arc<Engine>, ticket: Box<Ticket>, began: Instant) -> Self {
         let claim = Unsettled::new(engine, ticket, began);
         Self(Some(Box::new(Held {
             claim,
@@ -104,7 +104,7 @@ impl Lease {
     /// A claim whose answer was slow may have lost its lease on the way, so it asks again.
     pub(super) async fn confirm(&self) -> Result<(), Error> {
         let Held { claim, began, .. } = self.held();
-        let Ticket { key, owner, policy, .. } = &claim.ticket;
+        let Ticket { key, owner, policy, .. } = &*claim.ticket;
         if began.elapsed() < policy.lease / 2 {
             return Ok(());
         }
@@ -124,7 +124,7 @@ impl Lease {
     }
 
     /// Tells the work's `Operation` and `Tx` which run they belong to.
-    pub(crate) fn attach(&mut self, context: Arc<Context>, key: Key) {
+    pub(crate) fn attach(&mut self, context: Arc<Context>, key: &Key) {
         let Ticket { key: record, owner, stamp, policy, .. } = self.ticket();
         let holder = Holder { owner: *owner, lease: policy.lease };
         context.start(Run::keyed(key, record, &stamp.fingerprint, holder, self.is_takeover()));
@@ -214,7 +214,7 @@ impl Lease {
 
     async fn commit(mut self, context: &Context, data: Bytes) -> Result<(), Error> {
         let claim = &self.held().claim;
-        let Ticket { key, owner, policy, .. } = &claim.ticket;
+        let Ticket { key, owner, policy, .. } = &*claim.ticket;
         let completion = Completion { key: key.clone(), owner: *owner, data, ttl: policy.ttl };
         let error = match context.commit(&claim.engine.store, Some(completion)).await {
             Ok(Commit::Done) => {

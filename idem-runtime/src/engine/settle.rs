@@ -78,13 +78,13 @@ pub(super) enum Settlement {
 /// A claim that was won and is not settled yet.
 pub(super) struct Unsettled {
     pub(super) engine: Busy,
-    pub(super) ticket: Ticket,
+    pub(super) ticket: Box<Ticket>,
     pub(super) settlement: Settlement,
     renewal: Option<Renewal>,
 }
 
 impl Unsettled {
-    pub(super) fn new(engine: &Arc<Engine>, ticket: Ticket, began: Instant) -> Self {
+    pub(super) fn new(engine: &Arc<Engine>, ticket: Box<Ticket>, began: Instant) -> Self {
         let renewal = Some(engine.renewer.start(&ticket, began));
         Self { engine: Busy::new(engine), ticket, settlement: Settlement::Free, renewal }
     }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use axum::{
     extract::{MatchedPath, OriginalUri},
-    http::request::Parts,
+    http::{HeaderMap, request::Parts},
     response::Response,
 };
 
-use super::{Provided, Service, caller::Caller};
+use super::{Provided, Service, caller::Caller, key_header};
 use crate::{
     Error,
     engine::{Attempt, Context},
@@ -50,8 +50,9 @@ impl Route {
 }
 
 impl Call {
-    pub(crate) fn new(service: Arc<Service>, options: Arc<Options>, route: Route) -> Self {
-        Self {
+    /// Boxed, since it is handed from future to future and each would hold a copy.
+    pub(crate) fn new(service: Arc<Service>, options: Arc<Options>, route: Route) -> Box<Self> {
+        Box::new(Self {
             service,
             options,
             route,
@@ -61,15 +62,15 @@ impl Call {
             scope: None,
             replay_scope: None,
             content: Content::Unread,
-        }
+        })
     }
 
     pub(crate) fn options(&self) -> Effective<'_> {
         self.options.over(&self.service.defaults)
     }
 
-    pub(crate) fn set_head(&mut self, head: Parts) {
-        self.head = Some(Box::new(head));
+    pub(crate) fn set_head(&mut self, head: Box<Parts>) {
+        self.head = Some(head);
     }
 
     pub(crate) fn set_content(&mut self, content: Content) {
@@ -90,19 +91,25 @@ impl Call {
         self.key.is_some()
     }
 
-    /// Takes what was read from the key's header.
-    pub(crate) fn accept_key(&mut self, key: Result<Option<Key>, Error>) -> Result<(), Refusal> {
-        self.key = key.map_err(|error| self.refuse(&error))?;
-        if self.key.is_none() && self.options().is_required() {
-            return Err(self.refuse(&Error::KeyMissing));
-        }
-        Ok(())
+    /// Takes the key from its header.
+    pub(crate) fn read_key(&mut self, headers: &HeaderMap) -> Result<(), Error> {
+        self.key = key_header::read(headers, self.options().header())?;
+        self.check_required()
     }
 
     /// Takes the value of the `key` closure.
     pub fn set_key(&mut self, value: Provided) -> Result<(), Refusal> {
-        let key = self.provided(value)?.map(Key::new).transpose();
-        self.accept_key(key)
+        self.key =
+            self.provided(value)?.map(Key::new).transpose().map_err(|error| self.refuse(&error))?;
+        self.check_required().map_err(|error| self.refuse(&error))
+    }
+
+    fn check_required(&self) -> Result<(), Error> {
+        if self.key.is_none() && self.options().is_required() {
+            Err(Error::KeyMissing)
+        } else {
+            Ok(())
+        }
     }
 
     /// Takes the value of the `scope` closure.
@@ -130,13 +137,13 @@ impl Call {
     }
 
     fn provided(&self, value: Provided) -> Result<Option<KeyWriter>, Refusal> {
-        value.0.map_err(|response| self.rejected(*response))
+        value.0.map_err(|response| self.rejected(response))
     }
 
     /// Reports that the service's own code has refused the request.
-    pub(crate) fn rejected(&self, response: Response) -> Refusal {
+    pub(crate) fn rejected(&self, response: Refusal) -> Refusal {
         telemetry::request(self.route.as_str(), None, Outcome::Rejected);
-        Box::new(response)
+        response
     }
 
     pub(crate) fn refuse(&self, error: &Error) -> Refusal {
@@ -144,9 +151,10 @@ impl Call {
     }
 
     /// What the engine needs to know. The buffered body is let go of here.
-    pub(super) fn attempt(&mut self, key: &Key) -> Result<Attempt, Error> {
+    pub(super) fn attempt(&mut self) -> Result<Box<Attempt>, Error> {
         let content = std::mem::replace(&mut self.content, Content::Unread);
         let scope = self.scope.take();
+        let key = self.key.as_ref().ok_or(Error::KeyMissing)?;
         let (head, options) = (self.head(), self.options());
         let Caller { scope, cookies } = match scope {
             Some(scope) => scope.into(),
@@ -159,7 +167,7 @@ impl Call {
             true => (Target::AllRoutes, Some(route)),
             false => (route, None),
         };
-        Ok(Attempt {
+        Ok(Box::new(Attempt {
             key: identity::storage_key(options.key_prefix(), &scope, target, key),
             fingerprint: fingerprint::of(
                 key,
@@ -169,7 +177,7 @@ impl Call {
             ),
             replay_scope: identity::replay_scope(key, self.replay_scope.as_ref(), &cookies),
             policy: options.policy(),
-        })
+        }))
     }
 }
 

@@ -5,10 +5,10 @@
 pub(crate) mod call;
 mod caller;
 mod encoding;
-pub(crate) mod key_header;
+mod key_header;
 mod provided;
 mod record;
-mod relay;
+pub(crate) mod relay;
 pub(crate) mod request_body;
 mod response_body;
 mod serve;

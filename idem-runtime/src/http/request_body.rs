@@ -1,5 +1,7 @@
 //! Buffers a request's body, and reads it by its content type.
 
+use std::mem;
+
 use axum::{
     BoxError, RequestExt,
     body::Body,
@@ -8,6 +10,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http_body_util::{BodyExt, LengthLimitError};
 
 use super::relay::{self, Buffered};
@@ -17,16 +20,22 @@ use crate::fingerprint::{Canonical, form, json, multipart};
 pub(crate) struct Unreadable(BoxError);
 
 /// Reads the body under axum's `DefaultBodyLimit`.
-pub(crate) async fn buffer(request: Request) -> (Parts, Result<Buffered, Unreadable>) {
-    let (head, body) = request.with_limited_body().into_parts();
-    let buffered = match body.collect().await {
+pub(crate) fn buffer(
+    head: &mut Parts,
+    body: Body,
+) -> impl Future<Output = Result<Buffered, Unreadable>> + use<> {
+    // The limit is in an extension that only axum can read, and only from a request.
+    let mut request = Request::new(body);
+    mem::swap(request.extensions_mut(), &mut head.extensions);
+    let mut request = request.with_limited_body();
+    mem::swap(request.extensions_mut(), &mut head.extensions);
+    request.into_body().collect().map(|collected| match collected {
         Ok(frames) => Ok(Buffered {
             trailers: frames.trailers().cloned().map(Box::new),
             bytes: frames.to_bytes(),
         }),
         Err(error) => Err(Unreadable(innermost(error.into()))),
-    };
-    (head, buffered)
+    })
 }
 
 /// axum's extractors look for the length limit's error under a fixed number of wrappers.

@@ -39,6 +39,9 @@ impl Database {
 
     /// Creates the tables if they are missing, and starts the sweeps.
     pub(super) async fn prepare(self: &Arc<Self>) -> Result<(), StoreError> {
+        if self.prepared.initialized() {
+            return Ok(());
+        }
         let create = async || {
             if !self.send(self.tables.find_missing()).await?.is_empty() {
                 self.send(self.tables.create()).await?;
@@ -46,7 +49,7 @@ impl Database {
             self.run_by(self.alarm.now());
             Ok(())
         };
-        let prepared = self.prepared.get_or_try_init(create).await;
+        let prepared = Box::pin(self.prepared.get_or_try_init(create)).await;
         prepared.copied().map_err(|error: sqlx::Error| {
             StoreError::context(format!("cannot set up the table {}", self.tables.records), error)
         })
