@@ -3,7 +3,7 @@
 use proc_macro2::{TokenStream, TokenTree};
 use quote::{ToTokens, quote};
 use syn::{
-    FnArg, Ident, PatType, ReturnType, Signature, Type, WherePredicate, parse_quote,
+    FnArg, Ident, PatType, ReturnType, Signature, Type, TypeImplTrait, WherePredicate, parse_quote,
     visit_mut::{self, VisitMut},
 };
 
@@ -16,7 +16,8 @@ pub(crate) fn rewrite(
     let mut signature = written.clone();
     let last = arguments.len() - 1;
     let inputs = arguments.iter().enumerate().map(|(index, (name, parameter))| -> FnArg {
-        let ty = &parameter.ty;
+        let mut ty = (*parameter.ty).clone();
+        BoundAnonymous(auto_traits(is_shared(parameter))).visit_type_mut(&mut ty);
         match index {
             _ if index == last => parse_quote!(#name: #runtime::Last<#ty>),
             0 => parse_quote!(#runtime::First(#name): #runtime::First<#ty>),
@@ -32,22 +33,41 @@ pub(crate) fn rewrite(
     let mut predicates = Vec::<WherePredicate>::new();
     for parameter in signature.generics.type_params_mut() {
         let name = &parameter.ident;
-        let is_shared = arguments.iter().any(|(_, argument)| {
-            let ty = argument.ty.to_token_stream();
-            mentions(&ty, &name.to_string())
-                && (mentions(&ty, "State") || mentions(&ty, "Extension"))
-        });
-        let sync = is_shared.then(|| quote!(+ ::core::marker::Sync));
+        let holds_it =
+            |argument: &PatType| mentions(&argument.ty.to_token_stream(), &name.to_string());
+        let added = auto_traits(
+            arguments.iter().any(|(_, argument)| holds_it(argument) && is_shared(argument)),
+        );
         // Beside the written bounds, since clippy warns of bounds in two places.
         if parameter.bounds.is_empty() {
-            predicates.push(parse_quote!(#name: ::core::marker::Send #sync + 'static));
+            predicates.push(parse_quote!(#name: #added));
         } else {
             let written = parameter.bounds.iter();
-            parameter.bounds = parse_quote!(#(#written +)* ::core::marker::Send #sync + 'static);
+            parameter.bounds = parse_quote!(#(#written +)* #added);
         }
     }
     signature.generics.make_where_clause().predicates.extend(predicates);
     signature
+}
+
+/// Whether axum shares the argument between requests, and so needs it to be `Sync` anyway.
+fn is_shared(argument: &PatType) -> bool {
+    ["State", "Extension"].iter().any(|wrapper| mentions(&argument.ty.to_token_stream(), wrapper))
+}
+
+fn auto_traits(is_shared: bool) -> TokenStream {
+    let sync = is_shared.then(|| quote!(+ ::core::marker::Sync));
+    quote!(::core::marker::Send #sync + 'static)
+}
+
+/// Adds bounds to each `impl Trait`, which is a type parameter without a name.
+struct BoundAnonymous(TokenStream);
+
+impl VisitMut for BoundAnonymous {
+    fn visit_type_impl_trait_mut(&mut self, ty: &mut TypeImplTrait) {
+        let (written, added) = (ty.bounds.iter(), &self.0);
+        ty.bounds = parse_quote!(#(#written +)* #added);
+    }
 }
 
 /// The return type as it can stand inside a body: with `_` for each `impl Trait`.

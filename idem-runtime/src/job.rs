@@ -59,8 +59,8 @@ pub enum RunError<E> {
 }
 
 impl Idempotency {
-    /// Starts describing a kind of work. Its `name` is its key space, so keep it across deploys.
-    /// It also labels its logs and metrics.
+    /// Starts describing a kind of work. Its `name` is its key space: two consumers of one message
+    /// need two names, and a name must stay the same across deploys. It also labels logs and metrics.
     pub fn job(&self, name: &'static str) -> Job {
         Job {
             idem: self.clone(),
@@ -69,25 +69,6 @@ impl Idempotency {
             scope: Some(Scope::shared()),
             replay_scope: None,
         }
-    }
-
-    /// Runs `work` once for `key`, or returns its stored result: [`Job::run`] for the job `run`,
-    /// with the service's defaults.
-    ///
-    /// # Errors
-    ///
-    /// As [`Job::run`].
-    pub async fn run<T, E, F>(
-        &self,
-        key: impl KeyPart,
-        request: &(impl Serialize + ?Sized),
-        work: impl FnOnce(Operation) -> F,
-    ) -> Result<RunOutput<T>, RunError<E>>
-    where
-        T: Serialize + DeserializeOwned,
-        F: Future<Output = Result<T, E>>,
-    {
-        self.job("run").run(key, request, work).await
     }
 }
 

@@ -23,7 +23,7 @@
 //! |---|---|
 //! | cover one handler | [`#[idempotent]`](macro@idempotent) |
 //! | cover a whole router | [`IdempotencyLayer`] |
-//! | cover a queue consumer, a cron job or a command | [`Idempotency::run`], [`Job`] |
+//! | cover a queue consumer, a cron job or a command | [`Job::run`] |
 //! | choose a store | [`Idempotency::connect`], [`store`] |
 //! | commit the response with the handler's own writes | `Tx` |
 //! | call another service once | [`Operation`] |

@@ -60,6 +60,9 @@ impl Operation {
     ///
     /// It is the same on every attempt at this request, and different for any other caller, route,
     /// key, request or `label`. Without a client key it is random for each request.
+    ///
+    /// It follows what the handler's type reads of the body. A takeover keeps the first attempt's
+    /// keys. After a failure has released the key, a deploy that reads other members changes them.
     #[track_caller]
     pub fn downstream_key(&self, label: &str) -> String {
         self.run().downstream_key(label)

@@ -59,8 +59,7 @@ impl RecordId {
         Self::new(scope, Space::AllRoutes, key)
     }
 
-    /// A job's record. Without a scope a job has [`Scope::shared`], and the name of
-    /// [`Idempotency::run`]'s job is `run`.
+    /// A job's record. Without a scope a job has [`Scope::shared`].
     pub fn job(scope: Scope, name: &str, key: impl KeyPart) -> Self {
         Self::new(scope, Space::Job(name.to_owned()), key)
     }
@@ -81,7 +80,7 @@ impl RecordId {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RecordInfo {
-    /// Its key in the store, which is also the `record` field in the logs.
+    /// Its key in the store. The last 64 digits are the `record` field in the logs.
     pub storage_key: StorageKey,
     /// How far its request has come.
     pub state: RunState,
@@ -148,7 +147,7 @@ impl Idempotency {
         {
             return Err(Error::InProgress);
         }
-        tracing::info!(record = %key, "a record was forgotten");
+        tracing::info!(record = %key.logged(), "a record was forgotten");
         Ok(true)
     }
 

@@ -36,7 +36,7 @@ impl Outcome<'_> {
 
 /// `route` is a route's template or a job's name: never a path, which could hold a secret.
 pub(crate) fn request(route: &str, record: Option<&StorageKey>, what: Outcome<'_>) {
-    let (outcome, record) = (what.name(), record.map(display));
+    let (outcome, record) = (what.name(), record.map(|key| display(key.logged())));
     #[cfg(feature = "metrics")]
     metrics::counter!("idem_requests_total", "route" => route.to_owned(), "outcome" => outcome)
         .increment(1);
@@ -61,13 +61,13 @@ pub(crate) fn request(route: &str, record: Option<&StorageKey>, what: Outcome<'_
 pub(crate) fn takeover(record: &StorageKey) {
     #[cfg(feature = "metrics")]
     metrics::counter!("idem_takeovers_total").increment(1);
-    tracing::warn!(%record, "taking over a key whose last run did not finish");
+    tracing::warn!(record = %record.logged(), "taking over a key whose last run did not finish");
 }
 
 pub(crate) fn lease_lost(record: &StorageKey) {
     #[cfg(feature = "metrics")]
     metrics::counter!("idem_leases_lost_total").increment(1);
-    tracing::error!(%record, "the lease was lost while the handler ran: another run may have the key");
+    tracing::error!(record = %record.logged(), "the lease was lost while the handler ran: another run may have the key");
 }
 
 /// Counts a finished run whose record the store has not taken yet, for as long as it lives.

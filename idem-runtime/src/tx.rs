@@ -47,6 +47,8 @@ impl TxDatabase for sqlx::Sqlite {}
 /// - A streamed response is read to its end before the commit, and then sent. One that cannot be
 ///   stored (too large, broken off, server-sent events) commits with its key spent.
 /// - A request without a key gets its transaction too, ended by the same rule.
+/// - Do not send `COMMIT` or `ROLLBACK` through it: that is `commit_failed`, and on Postgres what
+///   it committed stays. Savepoints are fine.
 /// - It must not outlive the handler. Moved into a task that is still running, it commits nothing.
 ///
 /// It is `not_configured` without the attribute or the layer, and on any other store.

@@ -7,6 +7,7 @@ use axum::{
     extract::Request,
     http::{Extensions, HeaderMap, header::CONTENT_TYPE, request::Parts},
 };
+use bytes::Bytes;
 
 use super::{
     Endpoint, Last,
@@ -128,16 +129,23 @@ impl<T> BodyArgument<T> {
         let (body, bytes) = match body {
             Ok(body) => (body.clone().into(), Ok(body.bytes)),
             Err(unreadable) => {
-                let response = Box::new(unreadable.response());
-                (unreadable.into_body(), Err(response))
+                let refusal = (unreadable.is_too_large(), Box::new(unreadable.response()));
+                (unreadable.into_body(), Err(refusal))
             }
         };
         let value = extract(extractor, head.clone(), body).await?;
-        if is_absent(&value) {
-            return Ok((value, Content::Rejected(bytes.unwrap_or_default())));
-        }
-        // An extractor that streams has not noticed an unreadable body, and there is nothing to compare.
-        let bytes = bytes?;
+        let bytes = match (bytes, is_absent(&value)) {
+            (Ok(bytes), false) => bytes,
+            // Whether a type accepts these bytes can change with a deploy, so that must not count.
+            (Ok(bytes), true) if head.headers.contains_key(CONTENT_TYPE) => {
+                return Ok((value, Content::Body(bytes, None)));
+            }
+            (Ok(bytes), true) => return Ok((value, Content::Rejected(bytes))),
+            (Err((true, _)), true) => return Ok((value, Content::Rejected(Bytes::new()))),
+            // An upload that broke off must not claim the key that its retry will need, and an
+            // extractor that streams has not noticed yet.
+            (Err((_, refusal)), _) => return Err(refusal),
+        };
         let values = match parsing.format {
             Some(format) => (format.read)(&bytes),
             None => request_body::read_by_content_type(&head.headers, &bytes),

@@ -139,10 +139,9 @@ impl Context {
         }
     }
 
-    pub(crate) async fn roll_back(&self, store: &Calls) {
-        if let Transaction::Returned(Ok(open)) = self.take() {
-            // Past the timeout its connection is closed, which rolls back as well.
-            tokio::time::timeout(store.timeout, open.roll_back()).await.ok();
-        }
+    /// `false` if the database did not answer in time. The transaction still never commits.
+    pub(crate) async fn roll_back(&self, store: &Calls) -> bool {
+        let Transaction::Returned(Ok(open)) = self.take() else { return true };
+        tokio::time::timeout(store.timeout, open.roll_back()).await.is_ok()
     }
 }

@@ -156,13 +156,20 @@ impl Lease {
                 self.abort(settlement).await;
                 resume_unwind(panic)
             }
-            None => {
-                let settlement =
-                    self.held().unless_spent(Settlement::EndLease, SpentCause::TimedOut, None);
-                self.abort(settlement).await;
-                Err(Error::TimedOut)
-            }
+            None => Err(self.time_out().await),
         }
+    }
+
+    /// The work has passed `max_run`, which counts as a crash.
+    pub(crate) async fn time_out(self) -> Error {
+        self.end_as_crash(SpentCause::TimedOut).await;
+        Error::TimedOut
+    }
+
+    /// The next attempt is a takeover, which also ends any transaction that this one left behind.
+    async fn end_as_crash(self, cause: SpentCause) {
+        let settlement = self.held().unless_spent(Settlement::EndLease, cause, None);
+        self.abort(settlement).await;
     }
 
     /// From here on the work has succeeded: if the lease is dropped, the key is spent.
@@ -188,7 +195,7 @@ impl Lease {
 
     /// The work succeeded, and there is nothing to replay.
     pub(crate) async fn spend(self, cause: SpentCause, status: Option<u16>) -> Result<(), Error> {
-        tracing::warn!(record = %self.key(), cause = cause.code(), "the result is not stored, so the key is spent");
+        tracing::warn!(record = %self.key().logged(), cause = cause.code(), "the result is not stored, so the key is spent");
         let data = self.stamp().spent(cause, status);
         Box::pin(self.succeed(data)).await
     }
@@ -199,11 +206,12 @@ impl Lease {
         self.abort(settlement).await;
     }
 
-    /// Undoes the work's transaction now, for a failure that is then stored like a result.
-    pub(crate) async fn roll_back(&mut self) {
+    /// Undoes the work's transaction. `false` if the database did not answer, and may still have it.
+    pub(crate) async fn roll_back(&mut self) -> bool {
         let held = self.held_mut();
-        if let Some(context) = held.context.take() {
-            context.roll_back(&held.claim.engine.store).await;
+        match held.context.take() {
+            Some(context) => context.roll_back(&held.claim.engine.store).await,
+            None => true,
         }
     }
 
@@ -229,14 +237,17 @@ impl Lease {
             Err(error) => error,
         };
         // Safe even if the commit went through: no settlement changes a completed record.
-        self.fail(SpentCause::Failed, None).await;
+        self.end_as_crash(SpentCause::Failed).await;
         Err(Error::CommitFailed(error))
     }
 
     /// Boxed, to keep the rare endings out of the size of every request's future.
     fn abort(mut self, settlement: Settlement) -> impl Future<Output = ()> + Send {
         Box::pin(async move {
-            self.roll_back().await;
+            let settlement = match (self.roll_back().await, settlement) {
+                (false, Settlement::Free) => Settlement::EndLease,
+                (_, settlement) => settlement,
+            };
             self.settle(settlement).await;
         })
     }
@@ -247,7 +258,7 @@ impl Lease {
         match held.claim.write().await {
             Ok(()) => self.0 = None,
             Err(error) => {
-                tracing::error!(record = %self.key(), %error, "cannot write how a run ended; trying on in the background");
+                tracing::error!(record = %self.key().logged(), %error, "cannot write how a run ended; trying on in the background");
             }
         }
     }

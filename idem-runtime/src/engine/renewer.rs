@@ -79,7 +79,7 @@ impl Renewer {
                     entry.due = Tick::NEVER;
                 }
             }
-            Err(error) => tracing::warn!(record = %key, %error, "cannot renew a lease"),
+            Err(error) => tracing::warn!(record = %key.logged(), %error, "cannot renew a lease"),
         }
     }
 }

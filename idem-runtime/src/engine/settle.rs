@@ -124,10 +124,10 @@ impl Unsettled {
             let next_try = Instant::now() + backoff.pause();
             match self.write().await {
                 Ok(()) => {
-                    return tracing::debug!(record = %self.ticket.key, "settled in the background");
+                    return tracing::debug!(record = %self.ticket.key.logged(), "settled in the background");
                 }
                 Err(error) if next_try > deadline => {
-                    return tracing::error!(record = %self.ticket.key, %error, "gave up writing how a run ended");
+                    return tracing::error!(record = %self.ticket.key.logged(), %error, "gave up writing how a run ended");
                 }
                 Err(_) => sleep_until(next_try).await,
             }

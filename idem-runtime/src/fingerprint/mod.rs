@@ -25,7 +25,7 @@ pub(crate) enum Content {
     Unread,
     /// Its bytes, and its values if they could be read.
     Body(Bytes, Option<Canonical>),
-    /// The handler got `None` or `Err` in place of these bytes' value.
+    /// The handler got `None` or `Err`, because the body has no content type or is too large.
     Rejected(Bytes),
     /// A value that stands for the body.
     StandIn(Canonical),

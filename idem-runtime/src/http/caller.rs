@@ -76,11 +76,15 @@ impl Callers {
             .filter(|value| !value.is_empty())
             .peekable();
         if credentials.peek().is_some() {
-            warn_once(&self.authorization_warning, "the Authorization header", "token");
+            warn_once(
+                &self.authorization_warning,
+                "the Authorization header, so a retry with a new token runs again",
+            );
             return Ok(Scope::of_authorization(credentials).into());
         }
         let address = self.client_address(head).ok_or(Error::ScopeUnknown)?;
-        warn_once(&self.address_warning, "the client's address", "address");
+        let risks = "the client's address, so a retry from a new one runs again, and callers behind one address or an untrusted proxy share their keys";
+        warn_once(&self.address_warning, risks);
         Ok(Caller { scope: Scope::ip(address), cookies: cookies(&head.headers) })
     }
 
@@ -123,10 +127,10 @@ fn cookies(headers: &HeaderMap) -> Vec<&[u8]> {
     cookies
 }
 
-fn warn_once(once: &Once, source: &str, changing: &str) {
+fn warn_once(once: &Once, source: &str) {
     once.call_once(|| {
         tracing::warn!(
-            "idempotency keys are scoped by {source}, so a retry with a new {changing} runs again: give a `scope`, or insert a `Principal`"
-        );
+            "idempotency keys are scoped by {source}: give a `scope`, or insert a `Principal`"
+        )
     });
 }

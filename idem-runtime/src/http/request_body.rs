@@ -46,11 +46,17 @@ fn innermost(error: BoxError) -> BoxError {
 }
 
 impl Unreadable {
+    pub(crate) fn is_too_large(&self) -> bool {
+        self.0.is::<LengthLimitError>()
+    }
+
     /// What axum's own extractors answer.
     pub(crate) fn response(&self) -> Response {
-        let is_too_large = self.0.is::<LengthLimitError>();
-        let status =
-            if is_too_large { StatusCode::PAYLOAD_TOO_LARGE } else { StatusCode::BAD_REQUEST };
+        let status = if self.is_too_large() {
+            StatusCode::PAYLOAD_TOO_LARGE
+        } else {
+            StatusCode::BAD_REQUEST
+        };
         (status, format!("Failed to buffer the request body: {}", self.0)).into_response()
     }
 

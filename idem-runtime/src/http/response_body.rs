@@ -32,6 +32,7 @@ pub(super) async fn hold_back(
             lease.succeed(draft.finish(&whole)).await?;
             Ok(whole.into())
         }
+        Err((SpentCause::TimedOut, _)) if lease.has_transaction() => Err(lease.time_out().await),
         Err((cause, rest)) => {
             lease.spend(cause, Some(status)).await?;
             Ok(relay::resumed(taken.into_frames(), rest))

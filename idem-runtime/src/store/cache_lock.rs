@@ -1,8 +1,9 @@
 //! A store made from a cache and a lock.
 
-use std::time::Duration;
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use tokio::sync::{Mutex, MutexGuard};
 
 use super::{Claim, Claimed, OwnerToken, Record, RecordState, StorageKey, Store, StoreError};
 
@@ -55,12 +56,22 @@ pub trait Lock: Send + Sync + 'static {
 /// The lock is the lease. A failed unlock only warns, and the lock then ends by itself.
 ///
 /// **It is weaker than an atomic claim in one way.** Checking the owner and writing are two steps.
-/// A holder that freezes between them for longer than its lock can overwrite or remove its
-/// successor's record, so replays of one key may then differ. It also takes several round trips.
-#[derive(Clone, Debug)]
+/// A holder that freezes between them past its lock, or whose write arrives after it timed out,
+/// can overwrite or remove its successor's record. The request may then run again.
+/// It also takes several round trips.
+#[derive(Clone)]
 pub struct CacheLockStore<C, L> {
     cache: C,
     lock: L,
+    /// The lock lets its owner in twice, so these keep one owner's renewal and release apart.
+    /// There is one for each value of a token's first byte.
+    turns: Arc<[Mutex<()>; 256]>,
+}
+
+impl<C, L> fmt::Debug for CacheLockStore<C, L> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CacheLockStore").finish_non_exhaustive()
+    }
 }
 
 /// A claim and its result are separate entries, so a late renewal cannot overwrite a result.
@@ -79,7 +90,11 @@ impl Names {
 impl<C: Cache, L: Lock> CacheLockStore<C, L> {
     /// Keeps records in `cache`, and leases in `lock`.
     pub fn new(cache: C, lock: L) -> Self {
-        Self { cache, lock }
+        Self { cache, lock, turns: Arc::new(std::array::from_fn(|_| Mutex::default())) }
+    }
+
+    async fn turn(&self, owner: OwnerToken) -> MutexGuard<'_, ()> {
+        self.turns[usize::from(owner.to_bytes()[0])].lock().await
     }
 
     async fn entry(&self, name: &str, state: RecordState) -> Result<Option<Record>, StoreError> {
@@ -112,7 +127,7 @@ impl<C: Cache, L: Lock> CacheLockStore<C, L> {
 
     async fn unlock(&self, names: &Names, owner: OwnerToken) {
         if let Err(error) = self.lock.unlock(&names.lock, owner).await {
-            tracing::warn!(record = names.result, %error, "cannot unlock; the lock will expire");
+            tracing::warn!(%error, "cannot unlock; the lock will expire");
         }
     }
 
@@ -195,7 +210,7 @@ impl<C: Cache, L: Lock> Store for CacheLockStore<C, L> {
         lease: Duration,
         ttl: Duration,
     ) -> Result<bool, StoreError> {
-        let names = Names::of(key);
+        let (names, _turn) = (Names::of(key), self.turn(owner).await);
         let Some(record) =
             self.lock_own(&names, owner, if lease.is_zero() { STEP } else { lease }).await?
         else {
@@ -218,7 +233,7 @@ impl<C: Cache, L: Lock> Store for CacheLockStore<C, L> {
         data: Bytes,
         ttl: Duration,
     ) -> Result<bool, StoreError> {
-        let names = Names::of(key);
+        let (names, _turn) = (Names::of(key), self.turn(owner).await);
         let Some(record) = self.lock_own(&names, owner, STEP).await? else { return Ok(false) };
         if record.state != RecordState::Completed {
             self.write(&names.result, owner, &data, ttl).await?;
@@ -229,7 +244,7 @@ impl<C: Cache, L: Lock> Store for CacheLockStore<C, L> {
     }
 
     async fn release(&self, key: &StorageKey, owner: OwnerToken) -> Result<(), StoreError> {
-        let names = Names::of(key);
+        let (names, _turn) = (Names::of(key), self.turn(owner).await);
         if self.lock_own(&names, owner, STEP).await?.is_some() {
             self.cache.remove(&names.claim).await?;
             self.unlock(&names, owner).await;
@@ -252,7 +267,7 @@ impl<C: Cache, L: Lock> Store for CacheLockStore<C, L> {
     }
 
     async fn forget(&self, key: &StorageKey, owner: OwnerToken) -> Result<bool, StoreError> {
-        let names = Names::of(key);
+        let (names, _turn) = (Names::of(key), self.turn(owner).await);
         if self.lock_own(&names, owner, STEP).await?.is_none() {
             return Ok(false);
         }

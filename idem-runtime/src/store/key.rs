@@ -18,6 +18,13 @@ pub struct StorageKey {
     pub(crate) identity: Digest,
 }
 
+impl StorageKey {
+    /// For logs. The scope's digest is left out: it is not salted, and may be a password's.
+    pub(crate) fn logged(&self) -> impl fmt::Display {
+        fmt::from_fn(|f| f.write_str(&hex::encode(self.identity)))
+    }
+}
+
 impl fmt::Display for StorageKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut digits = [b':'; 82];

@@ -20,11 +20,16 @@ type Entries = HashMap<String, (Bytes, Instant)>;
 pub struct Table {
     entries: Arc<Mutex<Entries>>,
     fails_to_unlock: Arc<AtomicBool>,
+    next_set_delay: Arc<Mutex<Option<Duration>>>,
 }
 
 impl Table {
     pub fn fail_to_unlock(&self) {
         self.fails_to_unlock.store(true, SeqCst);
+    }
+
+    pub fn delay_next_set(&self, delay: Duration) {
+        *self.next_set_delay.lock().unwrap() = Some(delay);
     }
 
     async fn step<T>(&self, step: impl FnOnce(&mut Entries) -> T) -> Result<T, StoreError> {
@@ -41,6 +46,10 @@ impl Cache for Table {
     }
 
     async fn set(&self, key: &str, value: Bytes, ttl: Duration) -> Result<(), StoreError> {
+        let delay = self.next_set_delay.lock().unwrap().take();
+        if let Some(delay) = delay {
+            tokio::time::sleep(delay).await;
+        }
         self.step(|entries| drop(entries.insert(key.to_owned(), (value, Instant::now() + ttl))))
             .await
     }

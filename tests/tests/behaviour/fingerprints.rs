@@ -87,10 +87,13 @@ async fn the_same_bytes_match_whatever_the_type_makes_of_them() {
     struct After {
         note: f32,
     }
+    #[idempotent]
+    async fn stricter(_: Result<Json<Order>, JsonRejection>) {}
     let idem = Idempotency::new(ModelStore::default());
     let request = post("/a").key("k").json(r#"{"tags":["a","b","c","d"],"note":1}"#);
     let first = request.send(&wired(idem.clone(), route(typed::<Before>)).0).await;
-    for deployed in [route(typed::<Before>), route(typed::<After>), route(untyped)] {
+    for deployed in [route(typed::<Before>), route(typed::<After>), route(untyped), route(stricter)]
+    {
         request.send(&wired(idem.clone(), deployed).0).await.assert_replays(first.assert_ran(200));
     }
 }
@@ -431,4 +434,16 @@ async fn wide_and_deep_bodies() {
         ];
         assert_groups(handler, |body| post("/a").json(body), deep).await;
     }
+}
+
+#[tokio::test]
+async fn an_upload_that_breaks_off_claims_nothing() {
+    #[idempotent(release_on_error = false)]
+    async fn handler(body: Result<Json<Value>, JsonRejection>) -> Result<(), JsonRejection> {
+        body.map(drop)
+    }
+    let (app, request) = (app(route(handler)), post("/a").key("k").json("[1]"));
+    let broken = request.request().map(|_| idem_tests::rig::streamed(Default::default(), "[!"));
+    assert_eq!(tower::ServiceExt::oneshot(app.clone(), broken).await.unwrap().status(), 400);
+    request.send(&app).await.assert_ran(200);
 }

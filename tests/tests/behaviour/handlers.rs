@@ -324,10 +324,16 @@ async fn generics_and_associated_functions() {
         tokio::task::yield_now().await;
         format!("{}{value}", named.name()).repeat(TIMES)
     }
+    #[idempotent]
+    async fn anonymous(State(named): State<Arc<impl Named>>) -> String {
+        tokio::task::yield_now().await;
+        named.name()
+    }
     fn route<T: DeserializeOwned + Display + Send + 'static>() -> MethodRouter {
         routing::post(generic::<Shop, T, 2>).with_state(Arc::new(Shop))
     }
     check(routing::post(Shop::create).with_state(Shop), "shop open").await;
+    check(routing::post(anonymous).with_state(Arc::new(Shop)), "shop").await;
     check_with(post("/a").json("7"), route::<u8>(), "shop7shop7").await;
 }
 

@@ -51,7 +51,7 @@ async fn work_runs_once_for_each_name_scope_and_key() {
             borrowed.push(());
             Ok(borrowed.len())
         };
-        assert_eq!(describe(idem.run("k", "request", work).await), expected);
+        assert_eq!(describe(idem.job("run").run("k", "request", work).await), expected);
     }
     assert_eq!(outcome(&idem.job("run"), &"other", 2).await, "key_reused");
     for job in [
@@ -63,7 +63,7 @@ async fn work_runs_once_for_each_name_scope_and_key() {
         assert_eq!(outcome(&job, &(), 3).await, "ran 3");
     }
     assert_eq!(outcome(&idem.job("mail").scope(""), &(), 4).await, "scope_unknown");
-    assert_eq!(describe(idem.run("", &(), async |_| Ok(1)).await), "key_invalid");
+    assert_eq!(describe(idem.job("run").run("", &(), async |_| Ok(1)).await), "key_invalid");
 
     let record = idem
         .lookup(&RecordId::job(Scope::shared(), "mail", "k").key_prefix("p"))

@@ -57,7 +57,7 @@ async fn expired_records_are_freed_without_traffic() {
 #[tokio::test(start_paused = true)]
 async fn its_tasks_end_with_it() {
     let idem = Idempotency::connect("memory:").await.unwrap();
-    idem.run("k", &(), async |_| Ok::<_, ()>(1)).await.unwrap();
+    idem.job("a").run("k", &(), async |_| Ok::<_, ()>(1)).await.unwrap();
     let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
     assert_eq!(tasks(), 2);
     drop(idem);

@@ -3,7 +3,9 @@
 use idem_runtime::store::{CacheLockStore, conformance::check};
 use idem_tests::{
     logs::Logs,
+    millis,
     rig::order,
+    seconds,
     stores::{Backend, Flaw, ModelStore, Table},
 };
 
@@ -71,4 +73,21 @@ async fn a_failed_unlock_only_warns() {
         "{}",
         logs.text()
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_renewal_cannot_overwrite_the_next_claim() {
+    let table = Table::default();
+    let rig = rig(CacheLockStore::new(table.clone(), table.clone()));
+    let failing = rig.held(&order("k"), "status=500").await;
+    table.delay_next_set(seconds(1));
+    tokio::time::sleep(millis(15_100)).await;
+    rig.probe.let_go();
+    failing.await.unwrap().assert_ran(500);
+
+    let running = rig.held(&order("k"), "").await;
+    tokio::time::sleep(seconds(2)).await;
+    rig.probe.let_go();
+    let first = running.await.unwrap();
+    rig.send(&order("k")).await.assert_replays(&first);
 }

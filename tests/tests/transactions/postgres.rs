@@ -150,3 +150,19 @@ async fn it_works_behind_a_transaction_pooler() {
     }
     assert_eq!(ledger.count().await, 40);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql"]
+async fn a_transaction_whose_connection_went_silent_does_not_block_the_retry() {
+    for ending in ["", "status=500"] {
+        let (proxy, ledger, direct) = behind_a_proxy().await;
+        ledger.execute("CREATE TABLE balance AS SELECT 0 AS amount").await;
+        let request = order("k").header("x-before", "UPDATE balance SET amount = amount + 1");
+        let rig = ledger.with(|builder| builder.store_timeout(millis(500)));
+        let running = rig.held(&request, ending).await;
+        proxy.swallow();
+        rig.probe.let_go();
+        assert!(running.await.unwrap().status.is_server_error());
+        timeout(seconds(30), direct.plain().settled(&request)).await.unwrap().assert_ran(201);
+    }
+}

@@ -1,6 +1,5 @@
 //! When a transaction commits and when it rolls back, on both databases.
 
-use idem_runtime::{RecordId, Scope};
 use idem_tests::{
     millis, post,
     rig::{Door, order},
@@ -65,11 +64,10 @@ async fn a_failure_that_is_replayed_or_spent_still_rolls_back(ledger: Ledger) {
 }
 
 async fn max_run_rolls_back(ledger: Ledger) {
-    ledger
-        .with(|builder| builder.max_run(millis(500)))
-        .send(&order("k").acting("hold"))
-        .await
-        .assert_error(503, "timed_out");
+    let rig = ledger.with(|builder| builder.max_run(millis(500)));
+    for acts in ["hold", "stream=a|"] {
+        rig.send(&order("k").acting(acts)).await.assert_error(503, "timed_out");
+    }
     ledger.plain().send(&order("k")).await.assert_ran(201);
     assert_eq!(ledger.count().await, 1);
 }
@@ -152,13 +150,17 @@ async fn a_tx_that_escapes_or_is_taken_twice_commits_nothing(ledger: Ledger) {
         rig.probe.let_go();
     }
     rig.idem.drain().await;
-    let id = RecordId::route(
-        Scope::authorization("Bearer first"),
-        "POST".parse().unwrap(),
-        "/orders",
-        "k",
-    );
-    assert_eq!((rig.idem.lookup(&id).await.unwrap(), ledger.count().await), (None, 0));
+    assert_eq!(ledger.count().await, 0);
+    rig.send(&order("k")).await.assert_ran(201);
+}
+
+async fn a_handler_that_rolls_back_by_itself_has_not_succeeded(ledger: Ledger) {
+    let rig = ledger.plain();
+    for request in with_and_without_a_key() {
+        rig.send(&request.header("x-after", "ROLLBACK")).await.assert_error(503, "commit_failed");
+    }
+    assert_eq!(ledger.count().await, 0);
+    rig.send(&order("k")).await.assert_ran(201);
 }
 
 macro_rules! suites {
@@ -172,6 +174,7 @@ macro_rules! suites {
                 max_run_rolls_back,
                 a_request_that_is_dropped_commits_only_with_a_key,
                 a_lost_claim_rolls_back,
+                a_handler_that_rolls_back_by_itself_has_not_succeeded,
                 a_commit_that_fails_is_retried,
                 a_streamed_response_is_read_before_the_commit,
                 a_response_that_cannot_be_stored_commits_with_its_key_spent,

@@ -16,6 +16,9 @@ use crate::store::{
 };
 
 const NOW: &str = "clock_timestamp()";
+const BEGIN: &str = "BEGIN; SET LOCAL idem.in_transaction = true";
+/// Fails once the transaction that [`BEGIN`] opened is aborted, or the handler has ended it.
+pub(super) const IS_IN_TRANSACTION: &str = "SELECT current_setting('idem.in_transaction')::bool";
 const MICROSECOND: &str = "interval '1 microsecond'";
 
 /// The quoted names of the store's tables.
@@ -245,6 +248,7 @@ impl Tables {
         format!(
             "INSERT INTO {} AS r (key, owner, data, lease_ends_at, expires_at) \
              SELECT $2, $3, '', now(), now() FROM set_config('idle_in_transaction_session_timeout', $5, true) \
+             WHERE ({IS_IN_TRANSACTION}) \
              ON CONFLICT (key) DO UPDATE SET data = $1, lease_ends_at = NULL, expires_at = {NOW} + $4 * {MICROSECOND} \
              WHERE r.owner = $3 AND r.lease_ends_at IS NOT NULL RETURNING r.lease_ends_at IS NULL",
             self.records
@@ -256,9 +260,9 @@ impl Tables {
 pub(super) fn begin(holder: Option<Holder>) -> String {
     match holder {
         Some(holder) => {
-            format!("BEGIN; SET LOCAL application_name = '{}'", transaction_tag(holder.owner))
+            format!("{BEGIN}; SET LOCAL application_name = '{}'", transaction_tag(holder.owner))
         }
-        None => "BEGIN".to_owned(),
+        None => BEGIN.to_owned(),
     }
 }
 

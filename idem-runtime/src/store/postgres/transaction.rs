@@ -43,7 +43,10 @@ impl PostgresTransaction {
     /// back without an error.
     async fn is_still_owner(&mut self, completion: Option<Completion>) -> sqlx::Result<bool> {
         let Some(Completion { key, owner, data, ttl }) = completion else {
-            return sqlx::raw_sql("SELECT 1").execute(&mut *self.transaction).await.map(|_| true);
+            return sqlx::raw_sql(statements::IS_IN_TRANSACTION)
+                .execute(&mut *self.transaction)
+                .await
+                .map(|_| true);
         };
         let fenced =
             sqlx::query_scalar(AssertSqlSafe(self.store.tables().complete_in_transaction()))
@@ -69,7 +72,10 @@ impl OpenTransaction for PostgresTransaction {
                 }
                 refused => {
                     self.roll_back().await;
-                    refused.map(|_| Commit::FencedOut).map_err(StoreError::new)
+                    let context = "the transaction was aborted or ended while the handler ran";
+                    refused
+                        .map(|_| Commit::FencedOut)
+                        .map_err(|error| StoreError::context(context, error))
                 }
             }
         })

@@ -7,7 +7,7 @@ use tokio::sync::{Mutex, OnceCell};
 
 use super::statements::{self, Write};
 use crate::{
-    store::{OwnerToken, Record, RecordState, StorageKey, StoreError, batch::Executor, sweep},
+    store::{OwnerToken, Record, StorageKey, StoreError, batch::Executor, sweep},
     support::{
         alarm::{Alarm, Chore, Tick},
         lock,
@@ -26,11 +26,17 @@ pub(super) struct Database {
     pub(super) write_turn: Arc<Mutex<()>>,
     /// Handlers queue here first, so that a claim waits for one of them at most.
     pub(super) handler_turn: Arc<Mutex<()>>,
-    /// The owner whose handler has a transaction open in this process.
-    pub(super) in_transaction: std::sync::Mutex<Option<OwnerToken>>,
+    /// The handler's transaction that is open in this process.
+    pub(super) open: std::sync::Mutex<Option<OpenSince>>,
     own: SqlitePool,
     prepared: OnceCell<()>,
     alarm: Alarm,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct OpenSince {
+    pub(super) locked_at: i64,
+    pub(super) owner: Option<OwnerToken>,
 }
 
 impl Database {
@@ -45,14 +51,14 @@ impl Database {
             own,
             write_turn: Arc::default(),
             handler_turn: Arc::default(),
-            in_transaction: std::sync::Mutex::default(),
+            open: std::sync::Mutex::default(),
             prepared: OnceCell::new(),
             alarm: Alarm::new(),
         }
     }
 
     pub(super) fn is_in_transaction(&self, owner: OwnerToken) -> bool {
-        *lock(&self.in_transaction) == Some(owner)
+        lock(&self.open).is_some_and(|open| open.owner == Some(owner))
     }
 
     pub(super) async fn read(
@@ -60,14 +66,9 @@ impl Database {
         key: &StorageKey,
     ) -> Result<Option<Record>, StoreError> {
         self.prepare().await?;
-        let mut record = statements::get(key, &self.own).await?;
-        if let Some(record) = &mut record
-            && record.state == RecordState::LeaseEnded
-            && self.is_in_transaction(record.owner)
-        {
-            record.state = RecordState::Leased;
-        }
-        Ok(record)
+        // While a transaction keeps every renewal out, leases stand still.
+        let leases_at = lock(&self.open).map_or_else(statements::now, |open| open.locked_at);
+        statements::get(key, leases_at, &self.own).await
     }
 
     /// Creates the table if it is missing, and starts the sweeps.

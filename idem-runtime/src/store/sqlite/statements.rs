@@ -75,11 +75,28 @@ pub(super) async fn complete_in_transaction(
     changes(completing(sql, completion), connection).await
 }
 
-pub(super) async fn get(key: &StorageKey, pool: &SqlitePool) -> Result<Option<Record>, StoreError> {
-    let sql = "SELECT owner, lease_ends_at <= ?2, data FROM idem_records WHERE key = ?1 AND expires_at > ?2";
+/// Adds the time since `locked_at` to each lease that was live then.
+pub(super) async fn extend_leases(
+    locked_at: i64,
+    connection: &mut SqliteConnection,
+) -> sqlx::Result<()> {
+    let sql =
+        "UPDATE idem_records SET lease_ends_at = lease_ends_at + ?2, expires_at = expires_at + ?2
+               WHERE lease_ends_at > ?1";
+    sqlx::query(sql).bind(locked_at).bind(now() - locked_at).execute(connection).await.map(drop)
+}
+
+/// A lease counts as ended if it had by `leases_at`.
+pub(super) async fn get(
+    key: &StorageKey,
+    leases_at: i64,
+    pool: &SqlitePool,
+) -> Result<Option<Record>, StoreError> {
+    let sql = "SELECT owner, lease_ends_at <= ?3, data FROM idem_records WHERE key = ?1 AND expires_at > ?2";
     let row: Option<(Vec<u8>, Option<bool>, Vec<u8>)> = sqlx::query_as(sql)
         .bind(key.to_string())
         .bind(now())
+        .bind(leases_at)
         .fetch_optional(pool)
         .await
         .map_err(StoreError::new)?;
@@ -128,10 +145,10 @@ fn completing(sql: &'static str, completion: &Completion) -> Statement {
         .bind(completion.data.to_vec())
 }
 
-fn now() -> i64 {
+pub(super) fn now() -> i64 {
     millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
 }
 
-fn millis(duration: Duration) -> i64 {
+pub(super) fn millis(duration: Duration) -> i64 {
     duration.as_millis().try_into().unwrap_or(i64::MAX)
 }

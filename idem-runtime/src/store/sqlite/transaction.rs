@@ -1,15 +1,22 @@
 //! A handler's transaction in SQLite.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::SeqCst},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
 };
 
 use futures_util::future::BoxFuture;
 use sqlx::{Sqlite, SqliteConnection, Transaction};
 use tokio::sync::OwnedMutexGuard;
 
-use super::{SqliteStore, database::Database, statements};
+use super::{
+    SqliteStore,
+    database::{Database, OpenSince},
+    statements,
+};
 use crate::{
     store::{
         StoreError,
@@ -21,7 +28,12 @@ use crate::{
 pub struct SqliteTransaction {
     transaction: Transaction<'static, Sqlite>,
     turn: Turn,
+    locked_at: i64,
+    /// Past this many milliseconds, other holders may have missed renewals because of it.
+    long_after: i64,
 }
+
+const LONG_AT_THE_LATEST: Duration = Duration::from_secs(5);
 
 /// This process's right to write, for as long as the transaction is open.
 struct Turn {
@@ -33,7 +45,7 @@ struct Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         self.may_commit.store(true, SeqCst);
-        *lock(&self.database.in_transaction) = None;
+        *lock(&self.database.open) = None;
     }
 }
 
@@ -47,15 +59,25 @@ impl Transactional for Sqlite {
             Arc::clone(&database.handler_turn).lock_owned().await,
             Arc::clone(&database.write_turn).lock_owned().await,
         ];
-        let mut transaction = database.handlers.begin_with("BEGIN IMMEDIATE").await?;
-        *lock(&database.in_transaction) = holder.map(|holder| holder.owner);
+        let mut transaction =
+            database.handlers.begin_with("BEGIN IMMEDIATE; SAVEPOINT idem").await?;
+        let locked_at = statements::now();
+        *lock(&database.open) =
+            Some(OpenSince { locked_at, owner: holder.map(|holder| holder.owner) });
         let turn = Turn { database, may_commit: Arc::default(), _guards: guards };
 
         // Some errors roll the whole transaction back. If the handler swallowed one, each of its
         // later statements would commit by itself.
         let may_commit = Arc::clone(&turn.may_commit);
         transaction.lock_handle().await?.set_commit_hook(move || may_commit.load(SeqCst));
-        Ok(SqliteTransaction { transaction, turn })
+        let long_after =
+            holder.map_or(LONG_AT_THE_LATEST, |holder| LONG_AT_THE_LATEST.min(holder.lease / 4));
+        Ok(SqliteTransaction {
+            transaction,
+            turn,
+            locked_at,
+            long_after: statements::millis(long_after),
+        })
     }
 
     fn connection(open: &mut SqliteTransaction) -> &mut SqliteConnection {
@@ -78,6 +100,20 @@ impl SqliteTransaction {
         }
     }
 
+    fn was_long(&self) -> bool {
+        statements::now() - self.locked_at > self.long_after
+    }
+
+    /// Gives other holders back the time in which they could not renew, before anyone can take
+    /// their keys over.
+    async fn finish(mut self) -> sqlx::Result<()> {
+        if self.was_long() {
+            statements::extend_leases(self.locked_at, &mut self.transaction).await?;
+        }
+        self.turn.may_commit.store(true, SeqCst);
+        self.transaction.commit().await
+    }
+
     /// `BEGIN` succeeds only outside a transaction. It then leaves one for sqlx to roll back, which
     /// would otherwise think the connection to be in a transaction for ever.
     async fn had_ended(&mut self) -> bool {
@@ -92,10 +128,7 @@ impl OpenTransaction for SqliteTransaction {
     ) -> BoxFuture<'static, Result<Commit, StoreError>> {
         Box::pin(async move {
             match self.is_still_owner(completion).await {
-                Ok(true) => {
-                    self.turn.may_commit.store(true, SeqCst);
-                    self.transaction.commit().await.map(|()| Commit::Done).map_err(StoreError::new)
-                }
+                Ok(true) => self.finish().await.map(|()| Commit::Done).map_err(StoreError::new),
                 refused => {
                     self.roll_back().await;
                     refused.map(|_| Commit::FencedOut).map_err(StoreError::new)
@@ -107,7 +140,12 @@ impl OpenTransaction for SqliteTransaction {
     fn roll_back(mut self: Box<Self>) -> BoxFuture<'static, ()> {
         Box::pin(async move {
             self.had_ended().await;
-            self.transaction.rollback().await.unwrap_or(());
+            let undo = sqlx::raw_sql("ROLLBACK TO idem");
+            if self.was_long() && undo.execute(&mut *self.transaction).await.is_ok() {
+                self.finish().await.ok();
+            } else {
+                self.transaction.rollback().await.ok();
+            }
         })
     }
 }
