@@ -1,41 +1,67 @@
 //! The cost of one request on the memory stores.
 
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use axum::Router;
 use idem_runtime::{Idempotency, MemoryStore};
 
 use crate::{
-    medians,
+    medians, one_thread,
     service::{self, Load, latency, new_keys, order, small_order},
 };
 
-fn peer_store() -> peer::memory::MemoryStore {
-    peer::memory::MemoryStore::builder().try_build().unwrap()
+/// A service on a thread of its own, and so with a heap of its own: one that shares a heap pays
+/// for the holes that another leaves in it.
+struct Contender {
+    loads: Sender<Load>,
+    nanoseconds: Receiver<f64>,
 }
 
-pub async fn small_requests() {
-    const REQUESTS: u64 = 1000;
-    let (body, idem) = (small_order(), Idempotency::new(MemoryStore::new()));
-    let (bare, wired, ours, theirs) = (
-        service::bare(),
-        service::wired_only(idem.clone()),
-        service::idem(idem),
-        service::peer(peer_store()),
-    );
-    let mut rounds = Vec::new();
-    for _ in 0..301 {
-        let keys = new_keys(REQUESTS);
-        let run = async |app, load| latency(app, load, &body).await * 1e9;
-        rounds.push([
-            run(&bare, Load::First(keys.clone())).await,
-            run(&wired, Load::First(keys.clone())).await,
-            run(&ours, Load::First(keys.clone())).await,
-            run(&theirs, Load::First(keys.clone())).await,
-            run(&ours, Load::Replay(keys.clone())).await,
-            run(&theirs, Load::Replay(keys)).await,
-            run(&ours, Load::NoKey(REQUESTS)).await,
-            run(&theirs, Load::NoKey(REQUESTS)).await,
-        ]);
+impl Contender {
+    fn start(service: fn() -> Router) -> Self {
+        let ((loads, orders), (results, nanoseconds)) = (channel(), channel());
+        std::thread::spawn(move || {
+            one_thread().block_on(async {
+                let (app, body) = (service(), small_order());
+                for load in orders {
+                    results.send(latency(&app, load, &body).await * 1e9).unwrap();
+                }
+            });
+        });
+        Self { loads, nanoseconds }
     }
-    let [bare, wired, first, peer_first, replay, peer_replay, no_key, peer_no_key] =
+
+    fn time(&self, load: Load) -> f64 {
+        self.loads.send(load).unwrap();
+        self.nanoseconds.recv().unwrap()
+    }
+}
+
+pub fn small_requests() {
+    const REQUESTS: u64 = 2000;
+    let services: [fn() -> Router; 4] = [
+        service::bare,
+        || service::wired_only(Idempotency::new(MemoryStore::new())),
+        || service::idem(Idempotency::new(MemoryStore::new())),
+        || service::peer(peer::memory::MemoryStore::builder().try_build().unwrap()),
+    ];
+    let [bare, wired, ours, theirs] = services.map(Contender::start);
+    let round = |_| {
+        let (keys, no_key) = (new_keys(REQUESTS), Load::NoKey(REQUESTS));
+        let (first, replay) = (Load::First(keys.clone()), Load::Replay(keys));
+        [
+            bare.time(first.clone()),
+            wired.time(first.clone()),
+            ours.time(first.clone()),
+            theirs.time(first),
+            ours.time(replay.clone()),
+            theirs.time(replay),
+            ours.time(no_key.clone()),
+            bare.time(no_key),
+        ]
+    };
+    let rounds: Vec<_> = (0..151).map(round).collect();
+    let [bare, wired, first, peer_first, replay, peer_replay, no_key, bare_no_key] =
         medians(&rounds);
     println!("  bare {bare:.0} ns, and {wired:.0} ns behind an `Extension` layer");
     println!(
@@ -47,8 +73,8 @@ pub async fn small_requests() {
         replay / peer_replay
     );
     println!(
-        "  no key: idem {no_key:.0} ns, peer {peer_no_key:.0} ns; {:.2} times bare",
-        no_key / bare
+        "  no key: idem {no_key:.0} ns, bare {bare_no_key:.0} ns; {:.2} times bare",
+        no_key / bare_no_key
     );
 }
 

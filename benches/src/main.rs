@@ -12,7 +12,7 @@ mod process;
 #[allow(dead_code, unused_imports)]
 mod servers;
 
-use tokio::runtime::Builder;
+use tokio::runtime::{Builder, Runtime};
 
 /// The records come first, while the allocator has nothing to reuse.
 const BENCHMARKS: [&str; 5] = ["records", "memory", "bodies", "redis", "postgres"];
@@ -28,11 +28,10 @@ fn main() {
         .filter(|name| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))
     {
         println!("\n{name}");
-        let one_thread = || Builder::new_current_thread().enable_all().build().unwrap();
         let every_core = || Builder::new_multi_thread().enable_all().build().unwrap();
         match name {
             "records" => one_thread().block_on(records::million()),
-            "memory" => one_thread().block_on(in_process::small_requests()),
+            "memory" => in_process::small_requests(),
             "bodies" => one_thread().block_on(in_process::large_bodies()),
             "redis" => every_core().block_on(on_servers::redis()),
             _ => every_core().block_on(on_servers::postgres()),
@@ -44,6 +43,10 @@ fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
     let mut samples: Vec<f64> = samples.into_iter().collect();
     samples.sort_by(f64::total_cmp);
     samples[samples.len() / 2]
+}
+
+fn one_thread() -> Runtime {
+    Builder::new_current_thread().enable_all().build().unwrap()
 }
 
 /// Each contender's median, from rounds that hold one sample of each.

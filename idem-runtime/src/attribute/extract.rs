@@ -1,6 +1,6 @@
 //! Runs the last extractor, and keeps of the request what the engine will need.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
 use axum::{
     body::Body,
@@ -12,12 +12,12 @@ use bytes::Bytes;
 use super::{
     Endpoint, Last,
     arguments::{Argument, Extractor},
-    probe::{Absence, Parsing},
+    probe::{Absence, JsonParser, Parsing},
 };
 use crate::{
     Idempotency,
     engine::Context,
-    fingerprint::Content,
+    fingerprint::{Content, typed::Recorded},
     http::{
         BehindAttribute, BehindLayer, Call,
         call::{Refusal, Route},
@@ -47,7 +47,7 @@ impl<T> Last<T> {
             (!endpoint.has_own_key).then(|| call.read_key(&head.headers)).and_then(Result::err);
         let may_have_key = endpoint.has_own_key || call.is_keyed();
 
-        if matches!(argument, Argument::Deferred(_)) && parsing.at_once.is_none() {
+        if matches!(argument, Argument::Deferred(_)) && parsing.json.is_none() {
             // An extractor of the user's may hold an `Operation` or a `Tx`, and consumes the head.
             head.extensions.insert(BehindAttribute);
             head.extensions.get_or_insert_default::<Arc<Context>>();
@@ -55,9 +55,12 @@ impl<T> Last<T> {
         call.set_context(head.extensions.get().cloned());
 
         let value = match argument {
-            Argument::Deferred(extractor) if !may_have_key => {
-                extract(extractor, *head, body).await?
-            }
+            Argument::Deferred(extractor) if !may_have_key => match parsing.json {
+                Some(json) if is_plainly_json(&head.headers) => {
+                    extract_json(json, extractor, head, body).await?
+                }
+                _ => extract(extractor, *head, body).await?,
+            },
             Argument::Deferred(extractor) if endpoint.has_own_fingerprint => {
                 call.set_head(head.clone());
                 extract(extractor, *head, body)
@@ -108,14 +111,28 @@ fn extract<T>(
     extractor(Request::from_parts(head, body))
 }
 
+/// What `Json` does, less the cost of tracking where an error is until there is one.
+async fn extract_json<T>(
+    json: JsonParser<T>,
+    extractor: Extractor<T>,
+    mut head: Box<Parts>,
+    body: Body,
+) -> Result<T, Refusal> {
+    let body = request_body::buffer(&mut head, body).await;
+    if let Some(value) = body.as_ref().ok().and_then(|body| (json.plain)(&body.bytes)) {
+        return Ok(value);
+    }
+    extract(extractor, *head, body.map_or_else(Unreadable::into_body, Body::from)).await
+}
+
 impl<T> BodyArgument<T> {
     async fn read(self, head: &mut Parts, body: Body) -> Result<(T, Content), Refusal> {
-        let body = request_body::buffer(head, body).await;
-        if let (Ok(body), Some(parse)) = (&body, self.parsing.at_once)
+        let mut body = request_body::buffer(head, body).await;
+        if let (Ok(body), Some(json)) = (&mut body, &self.parsing.json)
             && is_plainly_json(&head.headers)
-            && let Some((value, values)) = parse(&body.bytes)
+            && let Some(Recorded { value, read }) = (json.recording)(&body.bytes)
         {
-            return Ok((value, Content::Body(body.bytes.clone(), values)));
+            return Ok((value, Content::Body(mem::take(&mut body.bytes), read)));
         }
         Box::pin(self.extract_from(head, body)).await
     }

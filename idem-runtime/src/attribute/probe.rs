@@ -12,7 +12,7 @@ use super::{
     Last,
     typed_body::{BodyFormat, TypedBody},
 };
-use crate::fingerprint::{Canonical, typed};
+use crate::fingerprint::typed::{self, Recorded};
 
 /// Stands for the type `T`.
 pub struct Probe<T>(PhantomData<fn() -> T>);
@@ -24,13 +24,17 @@ impl<T> Last<T> {
     }
 }
 
-type ParseOnce<T> = fn(&[u8]) -> Option<(T, Option<Canonical>)>;
+/// Parses as axum's own `Json` does. A body that it fails on goes to `Json` for its rejection.
+pub(super) struct JsonParser<T> {
+    pub(super) plain: fn(&[u8]) -> Option<T>,
+    /// Makes the argument and its fingerprint in one parse.
+    pub(super) recording: fn(&[u8]) -> Option<Recorded<T>>,
+}
 
 /// How the body's values are found.
 pub struct Parsing<T> {
     pub(super) format: Option<BodyFormat>,
-    /// For axum's own `Json`: makes the argument and its fingerprint in one parse.
-    pub(super) at_once: Option<ParseOnce<T>>,
+    pub(super) json: Option<JsonParser<T>>,
 }
 
 /// Says whether the argument is a `None` or an `Err`, in place of the body.
@@ -44,9 +48,14 @@ pub trait IsJson<T> {
 
 impl<T: DeserializeOwned> IsJson<Json<T>> for &&Probe<Json<T>> {
     fn parsing(&self) -> Parsing<Json<T>> {
-        let at_once: ParseOnce<_> =
-            |body| typed::json(body).map(|json| (Json(json.value), json.read));
-        Parsing { format: Some(Json::<T>::FORMAT), at_once: Some(at_once) }
+        let parser = JsonParser {
+            plain: |body| serde_json::from_slice(body).ok().map(Json),
+            recording: |body| {
+                typed::json(body)
+                    .map(|Recorded { value, read }| Recorded { value: Json(value), read })
+            },
+        };
+        Parsing { format: Some(Json::<T>::FORMAT), json: Some(parser) }
     }
 }
 
@@ -58,7 +67,7 @@ pub trait IsTyped<T> {
 
 impl<T: TypedBody> IsTyped<T> for &Probe<T> {
     fn parsing(&self) -> Parsing<T> {
-        Parsing { format: Some(T::FORMAT), at_once: None }
+        Parsing { format: Some(T::FORMAT), json: None }
     }
 }
 
@@ -84,7 +93,7 @@ impl<T, E> MayBeAbsent<Result<T, E>> for &Probe<Result<T, E>> {
 pub trait IsAnything<T> {
     /// By content type.
     fn parsing(&self) -> Parsing<T> {
-        Parsing { format: None, at_once: None }
+        Parsing { format: None, json: None }
     }
 
     /// Never.

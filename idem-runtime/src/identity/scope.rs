@@ -3,7 +3,7 @@
 use std::{fmt, net::IpAddr};
 
 use super::{KeyPart, KeyWriter};
-use crate::support::binary::{Digest, Hasher, Purpose, Sink};
+use crate::support::binary::{Digest, Hasher, Hex, Purpose, Sink};
 
 /// A caller, as an operator names one in a [`RecordId`](crate::RecordId).
 ///
@@ -78,7 +78,7 @@ impl Scope {
 /// The 16 hex digits that follow the prefix in each of this caller's storage keys.
 impl fmt::Display for Scope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex::encode(&self.0[..8]))
+        Hex(&self.0[..8]).fmt(f)
     }
 }
 

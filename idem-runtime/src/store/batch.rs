@@ -19,6 +19,8 @@ pub(super) trait Executor: Send + Sync + 'static {
     type Reply: Send + 'static;
     /// How many batches may be on their way at once.
     const LANES: usize;
+    /// How many calls must be queued behind one batch before another sets out beside it.
+    const BACKLOG: usize = MOST_CALLS;
 
     fn size(call: &Self::Call) -> usize;
 
@@ -56,7 +58,9 @@ impl<E: Executor> Batcher<E> {
         let opens_lane = {
             let mut queue = lock(&self.0.queue);
             queue.waiting.push_back((call, caller));
-            let opens_lane = queue.lanes_in_use < E::LANES;
+            let is_backed_up = queue.waiting.len() >= E::BACKLOG;
+            let opens_lane =
+                queue.lanes_in_use == 0 || (is_backed_up && queue.lanes_in_use < E::LANES);
             queue.lanes_in_use += usize::from(opens_lane);
             opens_lane
         };

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use crate::support::binary::Digest;
+use crate::support::binary::{Digest, Hex};
 
 pub(crate) type ScopeDigest = [u8; 8];
 
@@ -21,17 +21,13 @@ pub struct StorageKey {
 impl StorageKey {
     /// For logs. The scope's digest is left out: it is not salted, and may be a password's.
     pub(crate) fn logged(&self) -> impl fmt::Display {
-        fmt::from_fn(|f| f.write_str(&hex::encode(self.identity)))
+        Hex(&self.identity)
     }
 }
 
 impl fmt::Display for StorageKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut digits = [b':'; 82];
-        hex::encode_to_slice(self.scope, &mut digits[1..17]).map_err(|_| fmt::Error)?;
-        hex::encode_to_slice(self.identity, &mut digits[18..]).map_err(|_| fmt::Error)?;
-        f.write_str(self.prefix.as_str())?;
-        f.write_str(str::from_utf8(&digits).map_err(|_| fmt::Error)?)
+        write!(f, "{}:{}:{}", self.prefix.as_str(), Hex(&self.scope), Hex(&self.identity))
     }
 }
 
@@ -87,7 +83,7 @@ impl OwnerToken {
 
 impl fmt::Display for OwnerToken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", u128::from_be_bytes(self.0))
+        Hex(&self.0).fmt(f)
     }
 }
 

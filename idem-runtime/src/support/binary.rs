@@ -1,5 +1,7 @@
 //! The framing under every stored format and every hash. Changing it changes them all.
 
+use std::fmt;
+
 use bytes::Bytes;
 use sha2::Sha256;
 use smallvec::SmallVec;
@@ -97,6 +99,19 @@ pub(crate) enum Purpose {
     ReplayScope = b'R',
     LargeMap = b'M',
     Downstream = b'D',
+}
+
+/// Displays bytes as hex digits, without allocating.
+pub(crate) struct Hex<'a>(pub(crate) &'a [u8]);
+
+impl fmt::Display for Hex<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chunks(64).try_for_each(|chunk| {
+            let digits = &mut [0; 128][..chunk.len() * 2];
+            hex::encode_to_slice(chunk, digits).map_err(|_| fmt::Error)?;
+            f.write_str(str::from_utf8(digits).map_err(|_| fmt::Error)?)
+        })
+    }
 }
 
 /// Reads what a [`Sink`] wrote. Every method gives `None` on input that is cut short.

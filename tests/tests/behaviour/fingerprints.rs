@@ -361,7 +361,7 @@ async fn a_bad_body_gets_the_extractors_own_rejection_and_claims_nothing() {
     #[idempotent]
     async fn fussy(_: Fussy) {}
 
-    let request = post("/a").key("k");
+    let request = post("/a");
     let bad = [
         request.clone().json("[1,"),
         request.clone().json("[] []"),
@@ -379,7 +379,7 @@ async fn a_bad_body_gets_the_extractors_own_rejection_and_claims_nothing() {
     for (annotated, bare) in pairs {
         let network = Faulty::new(ModelStore::default());
         let (annotated, bare) = (wired(Idempotency::new(network.clone()), annotated).0, app(bare));
-        for request in &bad {
+        for request in bad.iter().flat_map(|unkeyed| [unkeyed.clone().key("k"), unkeyed.clone()]) {
             let (ours, theirs) = (request.send(&annotated).await, request.send(&bare).await);
             assert!(theirs.status.is_client_error());
             assert_eq!((ours.status, ours.body), (theirs.status, theirs.body));

@@ -79,7 +79,11 @@ where
 async fn claims_race_to_one_winner(it: Subject) -> Checked {
     for _ in 0..RACES {
         let claims = |it: Subject| async move {
-            Ok(it.store.claim(&it.new_claim(LONG, LONG)).await? == Claimed::Won)
+            let claimed = it.store.claim(&it.new_claim(LONG, LONG)).await?;
+            if let Claimed::Taken(found) = &claimed {
+                it.holds(found, "a claim that loses a race must find the winner's record").await?;
+            }
+            Ok(claimed == Claimed::Won)
         };
         ensure(
             winners(&it.sibling(), claims).await? == 1,

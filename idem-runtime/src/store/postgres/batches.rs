@@ -23,11 +23,18 @@ impl Executor for Claims {
     }
 
     async fn execute(&self, claims: &[Claim]) -> Result<Vec<Self::Reply>, StoreError> {
-        let rows = self.0.query(self.0.tables.claim(claims)).await?;
+        let tables = &self.0.tables;
+        let mut rows = self.0.query(tables.claim(claims)).await?;
+        // Only in the seconds between a record's expiry and its sweep. Winners find themselves.
+        if rows.iter().any(statements::has_expired) {
+            rows =
+                self.0.query(format!("{}; {}", tables.clear(claims), tables.claim(claims))).await?;
+            rows.retain(|row| !statements::has_expired(row));
+        }
         let by_key = rows.iter().map(|row| Ok((statements::key(row)?, row)));
         let by_key: HashMap<_, _> = by_key.collect::<Result<_, StoreError>>()?;
         let answer = |claim: &Claim| {
-            // The row was released since the insert saw it, or has expired and is locked.
+            // A racer has just inserted the row, or it has expired and is locked.
             let Some(row) = by_key.get(claim.key.to_string().as_str()) else {
                 return Ok(Claimed::Contended);
             };

@@ -14,6 +14,7 @@ use crate::store::{
     Claim, OwnerToken, Record, RecordState, StorageKey, StoreError, sweep,
     transaction::{Completion, Holder},
 };
+use crate::support::binary::Hex;
 
 const NOW: &str = "clock_timestamp()";
 const BEGIN: &str = "BEGIN; SET LOCAL idem.in_transaction = true";
@@ -101,42 +102,60 @@ impl Tables {
         )
     }
 
-    /// Returns the live records of `keys`, for [`key`] and [`record`] to read.
-    fn select(&self, keys: &str) -> String {
+    /// The columns of the record `r` that [`key`] and [`record`] read.
+    fn columns(&self) -> String {
+        format!("r.key, encode(r.owner, 'hex'), {}, encode(r.data, 'hex')", self.lease_has_ended())
+    }
+
+    pub(super) fn get(&self, key: &StorageKey) -> String {
         format!(
-            "SELECT r.key, encode(r.owner, 'hex'), {}, encode(r.data, 'hex') FROM {} r WHERE r.key = ANY({keys}) AND {}",
-            self.lease_has_ended(),
+            "SELECT {} FROM {} r WHERE r.key = '{key}' AND {}",
+            self.columns(),
             self.records,
             self.is_live()
         )
     }
 
-    pub(super) fn get(&self, key: &StorageKey) -> String {
-        self.select(&texts([key]))
-    }
-
-    /// Returns each key's record, which for a winner is its own.
+    /// Returns each key's record, which for a winner is its own. A key that a racer is inserting has
+    /// none. Check each with [`has_expired`].
     ///
-    /// The insert looks first because even `DO NOTHING` waits for a row that is being updated, and
-    /// it goes in key order so that two batches cannot deadlock. The select comes last, with a new
-    /// snapshot, so that a racer that lost sees the winner.
+    /// It looks before it inserts, because even `DO NOTHING` waits for a row that is being updated.
+    /// It inserts in key order, so that two batches cannot deadlock. `LIMIT` keeps the planner on
+    /// the index.
     pub(super) fn claim(&self, claims: &[Claim]) -> String {
         let keys = texts(claims.iter().map(|claim| &claim.key));
         let owners = texts(claims.iter().map(|claim| claim.owner));
-        let data = texts(claims.iter().map(|claim| hex::encode(&claim.data)));
+        let data = texts(claims.iter().map(|claim| Hex(&claim.data)));
         let leases = durations(claims.iter().map(|claim| claim.lease));
         let lifetimes = durations(claims.iter().map(|claim| claim.lease + claim.ttl));
-        let (records, is_live, select) = (&self.records, self.is_live(), self.select(&keys));
+        let (records, columns, is_live) = (&self.records, self.columns(), self.is_live());
         format!(
-            "DELETE FROM {records} WHERE key = ANY(ARRAY(\
-               SELECT key FROM {records} r WHERE key = ANY({keys}) AND NOT {is_live} FOR UPDATE SKIP LOCKED)); \
-             INSERT INTO {records} (key, owner, data, lease_ends_at, expires_at) \
-             SELECT c.key, decode(c.owner, 'hex'), decode(c.data, 'hex'), \
-               {NOW} + c.lease * {MICROSECOND}, {NOW} + c.lifetime * {MICROSECOND} \
-             FROM unnest({keys}, {owners}, {data}, {leases}, {lifetimes}) c (key, owner, data, lease, lifetime) \
-             WHERE c.key <> ALL(ARRAY(SELECT key FROM {records} WHERE key = ANY({keys}))) \
-             ORDER BY c.key COLLATE \"C\" ON CONFLICT DO NOTHING; \
-             {select}"
+            "WITH c AS (\
+               SELECT * FROM unnest({keys}, {owners}, {data}, {leases}, {lifetimes}) c (key, owner, data, lease, lifetime) \
+               LEFT JOIN LATERAL (SELECT {columns}, {is_live} FROM {records} r WHERE r.key = c.key LIMIT 1) \
+                 found (found_key, found_owner, lease_has_ended, found_data, is_live) ON true), \
+             won AS (\
+               INSERT INTO {records} (key, owner, data, lease_ends_at, expires_at) \
+               SELECT key, decode(owner, 'hex'), decode(data, 'hex'), \
+                 {NOW} + lease * {MICROSECOND}, {NOW} + lifetime * {MICROSECOND} \
+               FROM c WHERE found_key IS NULL ORDER BY key COLLATE \"C\" \
+               ON CONFLICT DO NOTHING RETURNING key, encode(owner, 'hex'), false, encode(data, 'hex'), true) \
+             SELECT found_key, found_owner, lease_has_ended, found_data, is_live FROM c WHERE found_key IS NOT NULL \
+             UNION ALL SELECT * FROM won"
+        )
+    }
+
+    /// Deletes those of these keys' records that have expired.
+    pub(super) fn clear(&self, claims: &[Claim]) -> String {
+        self.delete_expired(&format!("key = ANY({})", texts(claims.iter().map(|claim| &claim.key))))
+    }
+
+    /// Locking first spares a row that was just reclaimed.
+    fn delete_expired(&self, among: &str) -> String {
+        let (records, is_live, batch) = (&self.records, self.is_live(), sweep::BATCH);
+        format!(
+            "DELETE FROM {records} WHERE key = ANY(ARRAY(SELECT key FROM {records} r \
+             WHERE {among} AND NOT {is_live} LIMIT {batch} FOR UPDATE SKIP LOCKED))"
         )
     }
 
@@ -144,7 +163,7 @@ impl Tables {
     pub(super) fn complete(&self, completions: &[Completion]) -> String {
         let keys = texts(completions.iter().map(|completion| &completion.key));
         let owners = texts(completions.iter().map(|completion| completion.owner));
-        let data = texts(completions.iter().map(|completion| hex::encode(&completion.data)));
+        let data = texts(completions.iter().map(|completion| Hex(&completion.data)));
         let ttls = durations(completions.iter().map(|completion| completion.ttl));
         format!(
             "UPDATE {} r SET lease_ends_at = NULL, \
@@ -178,7 +197,7 @@ impl Tables {
                AND EXISTS (SELECT FROM {records} WHERE key = '{key}' AND owner = {owner})",
             key = claim.key,
             owner = bytes(claim.owner),
-            data = bytes(hex::encode(&claim.data)),
+            data = bytes(Hex(&claim.data)),
             lease_end = from_now(claim.lease),
             expiry = from_now(claim.lease + claim.ttl),
             has_ended = self.lease_has_ended(),
@@ -223,15 +242,13 @@ impl Tables {
         )
     }
 
-    /// Returns a row for each that it deletes. Locking first spares a row that was just reclaimed.
+    /// Returns a row for each that it deletes.
     pub(super) fn sweep(&self) -> String {
-        let (records, leases, is_live, batch) =
-            (&self.records, &self.leases, self.is_live(), sweep::BATCH);
+        let (leases, batch) = (&self.leases, sweep::BATCH);
         format!(
-            "DELETE FROM {records} WHERE key = ANY(ARRAY(SELECT key FROM {records} r \
-               WHERE expires_at <= now() AND NOT {is_live} LIMIT {batch} FOR UPDATE SKIP LOCKED)) RETURNING true; \
-             DELETE FROM {leases} WHERE owner = ANY(ARRAY(SELECT owner FROM {leases} \
-               WHERE expires_at <= now() LIMIT {batch} FOR UPDATE SKIP LOCKED)) RETURNING true"
+            "{} RETURNING true; DELETE FROM {leases} WHERE owner = ANY(ARRAY(SELECT owner FROM {leases} \
+             WHERE expires_at <= now() LIMIT {batch} FOR UPDATE SKIP LOCKED)) RETURNING true",
+            self.delete_expired("expires_at <= now()")
         )
     }
 
@@ -298,6 +315,10 @@ fn array(items: impl IntoIterator<Item: Display>, element_type: &str) -> String 
 
 pub(super) fn is_takeover(row: &PgRow) -> bool {
     row.try_get(0).unwrap_or(false)
+}
+
+pub(super) fn has_expired(row: &PgRow) -> bool {
+    matches!(row.try_get(4), Ok(false))
 }
 
 pub(super) fn key(row: &PgRow) -> Result<&str, StoreError> {

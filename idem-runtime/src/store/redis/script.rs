@@ -1,6 +1,7 @@
 //! The steps that `records.lua` takes, and its replies.
 
 use std::{
+    fmt::Write,
     sync::{Arc, LazyLock},
     time::Duration,
 };
@@ -28,7 +29,9 @@ impl Step {
     fn new(letter: u8, key: &StorageKey, owner: OwnerToken) -> Self {
         let mut order = [letter; 17];
         order[1..].copy_from_slice(&owner.to_bytes());
-        Self { key: key.to_string(), order, value: Vec::new(), lifetime: 0 }
+        let mut text = String::with_capacity(128);
+        write!(text, "{key}").ok();
+        Self { key: text, order, value: Vec::new(), lifetime: 0 }
     }
 
     fn writing(self, claim: &Claim) -> Self {
@@ -159,6 +162,8 @@ impl Executor for Runner {
     type Call = Step;
     type Reply = Result<Reply, StoreError>;
     const LANES: usize = 2;
+    /// Half the callers then prepare their next call while the server works for the other half.
+    const BACKLOG: usize = 24;
 
     fn size(step: &Step) -> usize {
         step.value.len()
