@@ -1,6 +1,8 @@
 //! What idem's tests share: a client, a scripted service, stores that misbehave, and real servers.
 
 pub mod client;
+#[cfg(doctest)]
+mod docs;
 pub mod logs;
 pub mod node;
 pub mod process;

@@ -154,8 +154,12 @@ async fn at_most_once_spends_the_key(setup: Setup) {
     tokio::spawn(rig.send(&order("panicked").acting("panic"))).await.unwrap_err();
     rig.send(&order("panicked")).await.assert_spent("panicked", None);
 
-    let _crashed = setup.cut_off(&order("k"), "").await;
+    let (old, network, running) = setup.cut_off(&order("k"), "").await;
     rig.send(&order("k")).await.assert_spent("crashed", None);
+    network.all(Fate::Pass);
+    old.probe.let_go();
+    let late = running.await.unwrap();
+    rig.send(&order("k")).await.assert_replays(&late);
     assert_eq!(rig.probe.runs(), 2);
 }
 

@@ -44,6 +44,15 @@ async fn a_client_or_connection_of_the_services_conforms() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs redis-server"]
+async fn the_documented_commands_are_enough() {
+    let server = Redis::start("");
+    let commands = "+eval +evalsha +get +set +setrange +del +pttl +pexpire +ping";
+    server.cli(&format!("ACL SETUSER limited on >secret ~idem* {commands}"));
+    check(connect(&format!("redis://limited:secret@{}", server.address())).await).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
 async fn a_cluster_conforms() {
     let cluster = Redis::start_cluster();
     let stores = [

@@ -85,6 +85,16 @@ async fn a_request_that_is_dropped_commits_only_with_a_key(ledger: Ledger) {
     assert_eq!(ledger.count().await, 1);
 }
 
+async fn a_panic_after_the_request_was_dropped_rolls_back_and_spends(ledger: Ledger) {
+    let rig = ledger.plain();
+    let running = rig.held(&order("k"), "panic").await;
+    running.abort();
+    running.await.unwrap_err();
+    rig.probe.let_go();
+    rig.settled(&order("k")).await.assert_spent("panicked", None);
+    assert_eq!(ledger.count().await, 0);
+}
+
 async fn a_lost_claim_rolls_back(ledger: Ledger) {
     let rig = ledger.plain();
     for loss in ["UPDATE idem_records SET owner = data", "DELETE FROM idem_records"] {
@@ -173,6 +183,7 @@ macro_rules! suites {
                 a_failure_that_is_replayed_or_spent_still_rolls_back,
                 max_run_rolls_back,
                 a_request_that_is_dropped_commits_only_with_a_key,
+                a_panic_after_the_request_was_dropped_rolls_back_and_spends,
                 a_lost_claim_rolls_back,
                 a_handler_that_rolls_back_by_itself_has_not_succeeded,
                 a_commit_that_fails_is_retried,

@@ -1,0 +1,13 @@
+//! Compiles and runs the code in the README and the docs.
+
+macro_rules! pages {
+    ($($page:ident),*) => {$(
+        #[doc = include_str!(concat!("../../docs/", stringify!($page), ".md"))]
+        mod $page {}
+    )*};
+}
+
+#[doc = include_str!("../../README.md")]
+mod readme {}
+
+pages!(errors, guarantees, jobs, layer, openapi, operations, options, requests, security, stores);
