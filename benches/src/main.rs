@@ -4,6 +4,7 @@ mod in_process;
 mod on_servers;
 mod records;
 mod service;
+mod sizes;
 
 #[path = "../../tests/src/process.rs"]
 #[allow(dead_code)]
@@ -15,7 +16,7 @@ mod servers;
 use tokio::runtime::{Builder, Runtime};
 
 /// The records come first, while the allocator has nothing to reuse.
-const BENCHMARKS: [&str; 5] = ["records", "memory", "bodies", "redis", "postgres"];
+const BENCHMARKS: [&str; 6] = ["records", "memory", "bodies", "redis", "postgres", "sizes"];
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
@@ -34,7 +35,8 @@ fn main() {
             "memory" => in_process::small_requests(),
             "bodies" => one_thread().block_on(in_process::large_bodies()),
             "redis" => every_core().block_on(on_servers::redis()),
-            _ => every_core().block_on(on_servers::postgres()),
+            "postgres" => every_core().block_on(on_servers::postgres()),
+            _ => every_core().block_on(sizes::on_each_store()),
         }
     }
 }
