@@ -24,6 +24,11 @@ pub(super) trait Executor: Send + Sync + 'static {
 
     fn size(call: &Self::Call) -> usize;
 
+    /// Runs before each batch is taken from the queue.
+    fn before_batch() -> impl Future<Output = ()> + Send {
+        async {}
+    }
+
     /// One reply for each call, in order. It is dropped once every caller has left.
     fn execute(
         &self,
@@ -77,7 +82,9 @@ struct Lane<E: Executor>(Option<Arc<Shared<E>>>);
 impl<E: Executor> Lane<E> {
     async fn run(mut self) {
         let Some(shared) = self.0.clone() else { return };
-        while let Some((calls, mut callers)) = self.next_batch(&shared) {
+        loop {
+            E::before_batch().await;
+            let Some((calls, mut callers)) = self.next_batch(&shared) else { return };
             let all_left = async {
                 for caller in &mut callers {
                     caller.closed().await;

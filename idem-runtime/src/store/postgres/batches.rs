@@ -10,16 +10,29 @@ use crate::store::{
     Claim, Claimed, RecordState, StoreError, batch::Executor, transaction::Completion,
 };
 
+const LANES: usize = 2;
+const BACKLOG: usize = 32;
+
+/// Planning and committing a batch cost far more than a turn of the tasks that are ready to run.
+async fn let_ready_callers_join() {
+    tokio::task::yield_now().await;
+}
+
 pub(super) struct Claims(pub(super) Arc<Database>);
 
 impl Executor for Claims {
     type Call = Claim;
     /// One damaged record fails only its own claim.
     type Reply = Result<Claimed, StoreError>;
-    const LANES: usize = 2;
+    const LANES: usize = LANES;
+    const BACKLOG: usize = BACKLOG;
 
     fn size(claim: &Claim) -> usize {
         claim.data.len()
+    }
+
+    async fn before_batch() {
+        let_ready_callers_join().await;
     }
 
     async fn execute(&self, claims: &[Claim]) -> Result<Vec<Self::Reply>, StoreError> {
@@ -51,10 +64,15 @@ pub(super) struct Completions(pub(super) Arc<Database>);
 impl Executor for Completions {
     type Call = Completion;
     type Reply = bool;
-    const LANES: usize = 2;
+    const LANES: usize = LANES;
+    const BACKLOG: usize = BACKLOG;
 
     fn size(completion: &Completion) -> usize {
         completion.data.len()
+    }
+
+    async fn before_batch() {
+        let_ready_callers_join().await;
     }
 
     async fn execute(&self, completions: &[Completion]) -> Result<Vec<bool>, StoreError> {
