@@ -14,20 +14,22 @@ const MOST_CALLS: usize = 128;
 /// A batch takes no further call once it holds this many bytes.
 const MOST_BYTES: usize = 1 << 20;
 
+/// When a batch sets out.
+pub(super) struct Pace {
+    /// How many batches may be on their way at once.
+    pub(super) lanes: usize,
+    /// How many calls must be queued behind one batch before another sets out beside it.
+    pub(super) backlog: usize,
+    /// Whether the tasks that are ready to run get a turn first, and so can join the batch.
+    pub(super) yields_first: bool,
+}
+
 pub(super) trait Executor: Send + Sync + 'static {
     type Call: Send + Sync + 'static;
     type Reply: Send + 'static;
-    /// How many batches may be on their way at once.
-    const LANES: usize;
-    /// How many calls must be queued behind one batch before another sets out beside it.
-    const BACKLOG: usize = MOST_CALLS;
+    const PACE: Pace;
 
     fn size(call: &Self::Call) -> usize;
-
-    /// Runs before each batch is taken from the queue.
-    fn before_batch() -> impl Future<Output = ()> + Send {
-        async {}
-    }
 
     /// One reply for each call, in order. It is dropped once every caller has left.
     fn execute(
@@ -63,9 +65,9 @@ impl<E: Executor> Batcher<E> {
         let opens_lane = {
             let mut queue = lock(&self.0.queue);
             queue.waiting.push_back((call, caller));
-            let is_backed_up = queue.waiting.len() >= E::BACKLOG;
+            let is_backed_up = queue.waiting.len() >= E::PACE.backlog;
             let opens_lane =
-                queue.lanes_in_use == 0 || (is_backed_up && queue.lanes_in_use < E::LANES);
+                queue.lanes_in_use == 0 || (is_backed_up && queue.lanes_in_use < E::PACE.lanes);
             queue.lanes_in_use += usize::from(opens_lane);
             opens_lane
         };
@@ -83,7 +85,9 @@ impl<E: Executor> Lane<E> {
     async fn run(mut self) {
         let Some(shared) = self.0.clone() else { return };
         loop {
-            E::before_batch().await;
+            if E::PACE.yields_first {
+                tokio::task::yield_now().await;
+            }
             let Some((calls, mut callers)) = self.next_batch(&shared) else { return };
             let all_left = async {
                 for caller in &mut callers {

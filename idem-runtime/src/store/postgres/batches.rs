@@ -7,16 +7,13 @@ use std::{
 
 use super::{database::Database, statements};
 use crate::store::{
-    Claim, Claimed, RecordState, StoreError, batch::Executor, transaction::Completion,
+    Claim, Claimed, RecordState, StoreError,
+    batch::{Executor, Pace},
+    transaction::Completion,
 };
 
-const LANES: usize = 2;
-const BACKLOG: usize = 32;
-
 /// Planning and committing a batch cost far more than a turn of the tasks that are ready to run.
-async fn let_ready_callers_join() {
-    tokio::task::yield_now().await;
-}
+const PACE: Pace = Pace { lanes: 2, backlog: 32, yields_first: true };
 
 pub(super) struct Claims(pub(super) Arc<Database>);
 
@@ -24,15 +21,10 @@ impl Executor for Claims {
     type Call = Claim;
     /// One damaged record fails only its own claim.
     type Reply = Result<Claimed, StoreError>;
-    const LANES: usize = LANES;
-    const BACKLOG: usize = BACKLOG;
+    const PACE: Pace = PACE;
 
     fn size(claim: &Claim) -> usize {
         claim.data.len()
-    }
-
-    async fn before_batch() {
-        let_ready_callers_join().await;
     }
 
     async fn execute(&self, claims: &[Claim]) -> Result<Vec<Self::Reply>, StoreError> {
@@ -64,15 +56,10 @@ pub(super) struct Completions(pub(super) Arc<Database>);
 impl Executor for Completions {
     type Call = Completion;
     type Reply = bool;
-    const LANES: usize = LANES;
-    const BACKLOG: usize = BACKLOG;
+    const PACE: Pace = PACE;
 
     fn size(completion: &Completion) -> usize {
         completion.data.len()
-    }
-
-    async fn before_batch() {
-        let_ready_callers_join().await;
     }
 
     async fn execute(&self, completions: &[Completion]) -> Result<Vec<bool>, StoreError> {

@@ -11,7 +11,8 @@ use redis::{Cmd, ErrorKind, RedisResult, Script, ServerErrorKind, Value};
 
 use super::link::Link;
 use crate::store::{
-    Claim, OwnerToken, Record, RecordState, StorageKey, StoreError, batch::Executor,
+    Claim, OwnerToken, Record, RecordState, StorageKey, StoreError,
+    batch::{Executor, Pace},
 };
 
 const SOURCE: &str = include_str!("records.lua");
@@ -161,9 +162,8 @@ impl Runner {
 impl Executor for Runner {
     type Call = Step;
     type Reply = Result<Reply, StoreError>;
-    const LANES: usize = 2;
     /// Half the callers then prepare their next call while the server works for the other half.
-    const BACKLOG: usize = 24;
+    const PACE: Pace = Pace { lanes: 2, backlog: 24, yields_first: false };
 
     fn size(step: &Step) -> usize {
         step.value.len()

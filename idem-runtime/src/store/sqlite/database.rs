@@ -7,7 +7,11 @@ use tokio::sync::{Mutex, OnceCell};
 
 use super::statements::{self, Write};
 use crate::{
-    store::{OwnerToken, Record, StorageKey, StoreError, batch::Executor, sweep},
+    store::{
+        OwnerToken, Record, StorageKey, StoreError,
+        batch::{Executor, Pace},
+        sweep,
+    },
     support::{
         alarm::{Alarm, Chore, Tick},
         lock,
@@ -134,7 +138,7 @@ pub(super) struct Writer(pub(super) Arc<Database>);
 impl Executor for Writer {
     type Call = Write;
     type Reply = bool;
-    const LANES: usize = 1;
+    const PACE: Pace = Pace { lanes: 1, backlog: usize::MAX, yields_first: false };
 
     fn size(write: &Write) -> usize {
         if let Write::Complete(completion) = write { completion.data.len() } else { 0 }
