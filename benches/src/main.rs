@@ -16,27 +16,23 @@ mod servers;
 use tokio::runtime::{Builder, Runtime};
 
 /// The records come first, while the allocator has nothing to reuse.
-const BENCHMARKS: [&str; 6] = ["records", "memory", "bodies", "redis", "postgres", "sizes"];
+const BENCHMARKS: [(&str, fn()); 6] = [
+    ("records", || one_thread().block_on(records::million())),
+    ("memory", in_process::small_requests),
+    ("bodies", || one_thread().block_on(in_process::large_bodies())),
+    ("redis", || every_core().block_on(on_servers::redis())),
+    ("postgres", || every_core().block_on(on_servers::postgres())),
+    ("sizes", || every_core().block_on(sizes::on_each_store())),
+];
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
-    assert!(
-        wanted.iter().all(|name| BENCHMARKS.contains(&name.as_str())),
-        "choose among {BENCHMARKS:?}"
-    );
-    for name in BENCHMARKS
-        .into_iter()
-        .filter(|name| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name))
-    {
-        println!("\n{name}");
-        let every_core = || Builder::new_multi_thread().enable_all().build().unwrap();
-        match name {
-            "records" => one_thread().block_on(records::million()),
-            "memory" => in_process::small_requests(),
-            "bodies" => one_thread().block_on(in_process::large_bodies()),
-            "redis" => every_core().block_on(on_servers::redis()),
-            "postgres" => every_core().block_on(on_servers::postgres()),
-            _ => every_core().block_on(sizes::on_each_store()),
+    let names = BENCHMARKS.map(|(name, _)| name);
+    assert!(wanted.iter().all(|name| names.contains(&name.as_str())), "choose among {names:?}");
+    for (name, run) in BENCHMARKS {
+        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            println!("\n{name}");
+            run();
         }
     }
 }
@@ -49,6 +45,10 @@ fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
 
 fn one_thread() -> Runtime {
     Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+fn every_core() -> Runtime {
+    Builder::new_multi_thread().enable_all().build().unwrap()
 }
 
 /// Each contender's median, from rounds that hold one sample of each.
