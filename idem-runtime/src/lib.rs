@@ -8,12 +8,16 @@
 //! use axum::{Extension, Json, Router, routing::post};
 //! use idem_runtime::{Idempotency, MemoryStore, idempotent};
 //!
+//! /// The service's authentication inserts it.
+//! #[derive(Clone)]
+//! struct User { id: u64 }
+//!
 //! #[derive(serde::Deserialize)]
 //! struct Charge { amount: u64 }
 //!
-//! #[idempotent]
-//! async fn charge(Json(charge): Json<Charge>) -> String {
-//!     format!("charged {}", charge.amount)
+//! #[idempotent(scope = |user| user.id)]
+//! async fn charge(Extension(user): Extension<User>, Json(charge): Json<Charge>) -> String {
+//!     format!("charged user {} {}", user.id, charge.amount)
 //! }
 //!
 //! let idem = Idempotency::new(MemoryStore::new());

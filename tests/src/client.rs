@@ -10,9 +10,10 @@ use axum::{
 };
 use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
+use idem_runtime::Principal;
 use serde_json::Value;
 use tokio::net::{TcpListener, TcpStream};
-use tower::ServiceExt;
+use tower::{ServiceExt, util::MapRequestLayer};
 
 #[derive(Clone)]
 #[must_use]
@@ -22,6 +23,19 @@ pub struct Outgoing(Request<Bytes>);
 pub fn post(path: &str) -> Outgoing {
     let request = Request::post(path).header("host", "localhost").body(Bytes::new()).unwrap();
     Outgoing(request).header("authorization", "Bearer first")
+}
+
+#[derive(Clone)]
+struct Unverified;
+
+/// Stands for a service's own middleware: whoever sends an `Authorization` header is that caller.
+fn authenticate(mut request: Request) -> Request {
+    let is_verified = request.extensions().get::<Unverified>().is_none();
+    if let Some(token) = request.headers().get("authorization").filter(|_| is_verified) {
+        let caller = Principal::new(token);
+        request.extensions_mut().get_or_insert(caller);
+    }
+    request
 }
 
 impl Outgoing {
@@ -68,8 +82,13 @@ impl Outgoing {
         self.body("application/x-www-form-urlencoded", body)
     }
 
+    /// Its `Authorization` header reaches idem without a [`Principal`] beside it.
+    pub fn unverified(self) -> Self {
+        self.extension(Unverified)
+    }
+
     pub fn request(&self) -> Request {
-        self.0.clone().map(Body::from)
+        authenticate(self.0.clone().map(Body::from))
     }
 
     /// The response, with its body still to be read.
@@ -104,10 +123,11 @@ impl Outgoing {
     }
 }
 
-/// Serves on a free loopback port until the test's runtime ends.
+/// Serves, behind [`authenticate`], on a free loopback port until the test's runtime ends.
 pub async fn serve(app: Router) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
+    let app = app.layer(MapRequestLayer::new(authenticate));
     tokio::spawn(
         axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>())
             .into_future(),

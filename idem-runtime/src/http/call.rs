@@ -197,7 +197,7 @@ impl Call {
         }
         let Caller { scope, cookies } = match scope {
             Some(scope) => scope.into(),
-            None => caller::identify(&self.service, head)?,
+            None => caller::identify(&self.service.http().trust, options.header(), head)?,
         };
         let target = if options.is_across_routes() { Target::AllRoutes } else { target(head) };
         let attempt = |key| {

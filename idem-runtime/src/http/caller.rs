@@ -1,24 +1,58 @@
 //! The default scope: who sent a request, when the endpoint does not say.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use axum::{
     extract::{ConnectInfo, connect_info::MockConnectInfo},
     http::{
-        HeaderMap,
+        HeaderMap, HeaderName,
         header::{AUTHORIZATION, COOKIE},
         request::Parts,
     },
 };
 
-use super::settings::ProxyRule;
-use crate::{
-    model::{
-        Error,
-        identity::{KeyPart, KeyWriter, Scope},
-    },
-    service::{Service, Warning},
+use crate::model::{
+    Error,
+    identity::{KeyPart, KeyWriter, Scope},
 };
+
+/// A header with one of these in its name may say who is calling.
+const CREDENTIAL_WORDS: [&str; 11] = [
+    "auth",
+    "client-cert",
+    "credential",
+    "jwt",
+    "key",
+    "password",
+    "principal",
+    "secret",
+    "session",
+    "token",
+    "user",
+];
+/// Names that have such a word, and that clients send whoever their user is.
+const IMPERSONAL_WORDS: [&str; 4] =
+    ["idempotency", "sec-fetch-user", "sec-websocket-key", "user-agent"];
+const FORWARDING_HEADERS: [&str; 3] = ["forwarded", "x-forwarded-for", "x-real-ip"];
+/// How much of a header's name an error repeats.
+const LONGEST_NAME: usize = 64;
+
+/// What a service has said of its callers.
+#[derive(Clone, Default)]
+pub(super) struct Trust {
+    pub(super) authorization: bool,
+    pub(super) address: bool,
+    pub(super) proxies: Option<Arc<dyn Fn(IpAddr) -> bool + Send + Sync>>,
+}
+
+impl Trust {
+    fn is_proxy(&self, address: IpAddr) -> bool {
+        self.proxies.as_ref().is_some_and(|is_trusted| is_trusted(address))
+    }
+}
 
 /// A request extension that says who the caller is. It is the first choice for the default scope.
 ///
@@ -52,42 +86,70 @@ impl From<Scope> for Caller<'_> {
     }
 }
 
-pub(super) fn identify<'a>(service: &Service, head: &'a Parts) -> Result<Caller<'a>, Error> {
+/// A token rotates and an address is shared, so neither names a caller unless the service says so.
+pub(super) fn identify<'a>(
+    trust: &Trust,
+    key_header: &HeaderName,
+    head: &'a Parts,
+) -> Result<Caller<'a>, Error> {
     if let Some(Principal(Some(id))) = head.extensions.get() {
         return Ok(Scope::of_principal(id).into());
     }
-    let mut credentials = head
-        .headers
-        .get_all(AUTHORIZATION)
-        .iter()
-        .map(|value| value.as_bytes().trim_ascii())
-        .filter(|value| !value.is_empty())
-        .peekable();
-    if credentials.peek().is_some() {
-        service.warnings.give(Warning::ScopedByAuthorization);
-        return Ok(Scope::of_authorization(credentials).into());
+    let headers = &head.headers;
+    if trust.authorization && is_sent(headers, AUTHORIZATION.as_str()) {
+        return Ok(Scope::of_authorization(values(headers, AUTHORIZATION.as_str())).into());
     }
-    let address = client_address(head, service.http().is_trusted_proxy.as_ref())
-        .ok_or(Error::ScopeUnknown)?;
-    service.warnings.give(Warning::ScopedByAddress);
-    Ok(Caller { scope: Scope::ip(address), cookies: cookies(&head.headers) })
+    let peer = peer(head);
+    if !trust.address {
+        let is_relayed = peer.is_some_and(|peer| trust.is_proxy(peer));
+        let forwarding =
+            || FORWARDING_HEADERS.into_iter().find(|name| !is_relayed && is_sent(headers, name));
+        if let Some(name) = credential(headers, key_header).or_else(forwarding) {
+            return Err(Error::ScopeAmbiguous {
+                header: name.chars().take(LONGEST_NAME).collect(),
+            });
+        }
+    }
+    let address = peer.and_then(|peer| client_address(trust, peer, headers));
+    Ok(Caller { scope: Scope::ip(address.ok_or(Error::ScopeUnknown)?), cookies: cookies(headers) })
+}
+
+/// The name of a header which shows that the caller is not anonymous.
+fn credential<'a>(headers: &'a HeaderMap, key_header: &HeaderName) -> Option<&'a str> {
+    let has_any = |name: &str, words: &[&str]| words.iter().any(|word| name.contains(word));
+    let others = headers.keys().filter(|name| *name != key_header).map(HeaderName::as_str);
+    let others =
+        others.filter(|name| has_any(name, &CREDENTIAL_WORDS) && !has_any(name, &IMPERSONAL_WORDS));
+    ["authorization", "cookie"].into_iter().chain(others).find(|name| is_sent(headers, name))
+}
+
+fn is_sent(headers: &HeaderMap, name: &str) -> bool {
+    values(headers, name).next().is_some()
+}
+
+fn values<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    let lines = headers.get_all(name).into_iter();
+    lines.map(|value| value.as_bytes().trim_ascii()).filter(|value| !value.is_empty())
+}
+
+fn peer(head: &Parts) -> Option<IpAddr> {
+    let connected = head.extensions.get::<ConnectInfo<SocketAddr>>().map(|info| info.0);
+    let mocked = || head.extensions.get::<MockConnectInfo<SocketAddr>>().map(|info| info.0);
+    Some(connected.or_else(mocked)?.ip().to_canonical())
 }
 
 /// The nearest hop that is not a trusted proxy. Hops beyond it are the client's own word.
-fn client_address(head: &Parts, is_trusted_proxy: Option<&ProxyRule>) -> Option<IpAddr> {
-    let connected = head.extensions.get::<ConnectInfo<SocketAddr>>().map(|info| info.0);
-    let mocked = || head.extensions.get::<MockConnectInfo<SocketAddr>>().map(|info| info.0);
-    let peer = connected.or_else(mocked)?.ip().to_canonical();
-    let Some(is_trusted) = is_trusted_proxy.filter(|is_trusted| is_trusted(peer)) else {
+fn client_address(trust: &Trust, peer: IpAddr, headers: &HeaderMap) -> Option<IpAddr> {
+    if !trust.is_proxy(peer) {
         return Some(peer);
-    };
+    }
     // A proxy that names no client gives none: its own address would be a shared bucket.
     let mut client = None;
-    let lines = head.headers.get_all("x-forwarded-for").iter().rev();
+    let lines = headers.get_all("x-forwarded-for").iter().rev();
     for hop in lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b',')) {
         let address = parse_hop(hop)?;
         client = Some(address);
-        if !is_trusted(address) {
+        if !trust.is_proxy(address) {
             break;
         }
     }

@@ -127,8 +127,10 @@ impl IdempotencyLayer {
         Self::new(idem, ScopeSource::Async(Arc::new(look_up)))
     }
 
-    /// Scopes keys by a [`Principal`](crate::Principal) that an outer layer inserts, else by the
-    /// `Authorization` header, else by the client's address.
+    /// Scopes keys by a [`Principal`](crate::Principal) that an outer layer inserts, or by the
+    /// address of an anonymous client. Any other keyed request gets `scope_unknown`, unless the
+    /// builder vouches for a guess, as with
+    /// [`scope_by_authorization`](crate::Builder::scope_by_authorization).
     pub fn default_scope(idem: Idempotency) -> Self {
         Self::new(idem, ScopeSource::Default)
     }

@@ -15,7 +15,6 @@ use super::{
 use crate::{
     engine::Recording,
     model::{Error, SpentCause},
-    service::Warning,
 };
 
 /// Settles the key before the response goes out, or for a stream before its end does.
@@ -27,11 +26,10 @@ pub(super) async fn record(
     if Treat::of(&response) == Some(Treat::AsSecret) {
         return Box::pin(recording.spend(SpentCause::Withheld)).await.map(|()| response);
     }
-    let is_live_feed = is_live_feed(call, &response);
-    if is_live_feed {
-        call.service.warnings.give(Warning::EventsNotStored);
+    if is_tunnel(&call.head().method, &response) {
+        return Box::pin(recording.spend(SpentCause::LiveConnection)).await.map(|()| response);
     }
-    if is_live_feed || is_tunnel(&call.head().method, &response) {
+    if is_live_feed(call, &response) {
         return Box::pin(recording.decline(SpentCause::LiveConnection)).await.map(|()| response);
     }
     let length =
@@ -57,7 +55,7 @@ fn is_tunnel(method: &Method, response: &Response) -> bool {
     response.status() == StatusCode::SWITCHING_PROTOCOLS || method == Method::CONNECT
 }
 
-/// Server-sent events may never end, unless the service has asked to store them.
+/// Server-sent events that the service has asked not to store.
 fn is_live_feed(call: &Call, response: &Response) -> bool {
     const EVENT_STREAM: &[u8] = b"text/event-stream";
     let content_type = response.headers().get(header::CONTENT_TYPE);

@@ -12,6 +12,7 @@ use axum::{
 use serde::Serialize;
 
 use super::{
+    caller::Trust,
     provided::{FromHead, StandIn, standing_in},
     wire::{Wire, problem, stripe},
 };
@@ -20,12 +21,10 @@ use crate::{
     service::{Builder, Service},
 };
 
-pub(super) type ProxyRule = Arc<dyn Fn(IpAddr) -> bool + Send + Sync>;
-
 #[derive(Clone, Default)]
 pub(super) struct Settings {
     pub(super) wire: Wire,
-    pub(super) is_trusted_proxy: Option<ProxyRule>,
+    pub(super) trust: Trust,
     pub(super) fingerprint_also: Option<FromHead<StandIn>>,
 }
 
@@ -75,8 +74,9 @@ macro_rules! http_setters {
             self
         }
 
-        /// Whether server-sent events are recorded and replayed like any other stream. Off by
-        /// default, since such a stream may never end: a retry then runs again.
+        /// Whether server-sent events are recorded and replayed like any other stream. On by
+        /// default. With `false` they pass through and the key is released, for a feed that has no
+        /// effect and no end.
         pub fn store_events(mut self, store: bool) -> Self {
             self.options_mut().store_events = Some(store);
             self
@@ -122,7 +122,7 @@ impl Builder {
     }
 
     /// Whether a failure is stored and replayed too, so that a retry after a 500 does not repeat
-    /// the effect. Off by default, unless [`ietf`](Self::ietf) says otherwise.
+    /// the effect. Off by default, and on under [`stripe`](Self::stripe) and [`ietf`](Self::ietf).
     ///
     /// It applies to every status that is not a result, whatever `store_status` is. The transaction
     /// still rolls back. [`Treat`](crate::Treat) overrules it, and an operation that fails after
@@ -138,7 +138,24 @@ impl Builder {
         mut self,
         is_trusted: impl Fn(IpAddr) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.http().is_trusted_proxy = Some(Arc::new(is_trusted));
+        self.http().trust.proxies = Some(Arc::new(is_trusted));
+        self
+    }
+
+    /// Says that this service's `Authorization` headers are long-lived random API keys, one for each
+    /// caller. The header is then the scope of a request that has no `scope` and no
+    /// [`Principal`](crate::Principal).
+    ///
+    /// It does not fit tokens that are refreshed, passwords, or a gateway's own credential.
+    pub fn scope_by_authorization(mut self) -> Self {
+        self.http().trust.authorization = true;
+        self
+    }
+
+    /// Says that callers whom nothing else names are anonymous, whatever headers they send. Their
+    /// address is then their scope, and their cookies must be unchanged for a replay.
+    pub fn scope_by_address(mut self) -> Self {
+        self.http().trust.address = true;
         self
     }
 
@@ -212,13 +229,14 @@ impl Builder {
     /// That is its `error` object and statuses, `Idempotent-Replayed`, `Stripe-Should-Retry`, and
     /// [`across_routes`](Self::across_routes).
     ///
-    /// Stripe also replays failures, and this preset does not. Its clients retry a 500, so add
-    /// [`replay_failures`](Self::replay_failures) where one can follow the effect:
+    /// Like Stripe, it replays failures: its clients retry a 500, which may have followed the effect.
+    /// [`Treat`](crate::Treat) overrules that for one response, and
+    /// [`replay_failures(false)`](Self::replay_failures) for all.
     ///
     /// ```
     /// use idem_runtime::{Idempotency, MemoryStore};
     ///
-    /// let idem = Idempotency::builder(MemoryStore::new()).stripe().replay_failures(true).build();
+    /// let idem = Idempotency::builder(MemoryStore::new()).stripe().build();
     /// ```
     pub fn stripe(mut self) -> Self {
         self.http().wire.style = stripe::style();

@@ -7,7 +7,7 @@ use axum::{
     response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
 };
 
-use super::wire::{NeverRan, Wire};
+use super::wire::{Failures, NeverRan, Wire};
 use crate::{engine::Standing, service::options::Effective};
 
 /// A response part that overrules `store_status` for one response.
@@ -83,7 +83,11 @@ pub(super) fn standing_of_status(
         Some(is_result) => is_result(status),
         None => status.is_success() || status.is_redirection(),
     };
-    let by_convention = wire.style.replays_failures && options.store_status().is_none();
+    let by_convention = match wire.style.failures {
+        Failures::RunAgain => false,
+        Failures::ReplayWithoutStoreStatus => options.store_status().is_none(),
+        Failures::Replay => true,
+    };
     match wire.replays_failures.unwrap_or(by_convention) {
         _ if is_result => result(status),
         true => Standing::ReplayedFailure,

@@ -110,8 +110,8 @@ impl Job {
     /// Runs `work` once for `key`, or returns its stored result.
     ///
     /// `request` tells a redelivery from different work under the same key. All that it serializes
-    /// counts, except the order of struct fields and map entries. A set serializes as a list, so
-    /// use a `BTreeSet`, not a `HashSet`. A field that serde skips does not count.
+    /// counts, except the order of struct fields and of the entries in a map or a set. A field
+    /// that is `None`, or that serde skips, counts as absent.
     ///
     /// The result is stored as JSON. If it is too large, or would not read back as the same value,
     /// this call returns it and the key is spent. A retry then gets `not_replayable`, as it does

@@ -49,6 +49,13 @@ pub enum Error {
     },
     /// Nothing says whose key this is.
     ScopeUnknown,
+    /// Nothing says whose key this is, and a header shows that the address would be a wrong guess.
+    /// Its code is `scope_unknown` too.
+    #[non_exhaustive]
+    ScopeAmbiguous {
+        /// The name of that header: a credential, or one that a proxy adds.
+        header: Box<str>,
+    },
     /// The store failed or the lease was lost at a step, so the run was dropped there. A retry
     /// resumes it.
     Interrupted(StoreError),
@@ -69,9 +76,17 @@ impl Error {
             Self::TimedOut => "timed_out",
             Self::Overloaded => "overloaded",
             Self::NotConfigured { .. } => "not_configured",
-            Self::ScopeUnknown => "scope_unknown",
+            Self::ScopeUnknown | Self::ScopeAmbiguous { .. } => "scope_unknown",
             Self::Interrupted(_) => "interrupted",
         }
+    }
+
+    /// Whether only a change to the service can end it.
+    pub(crate) fn is_miswiring(&self) -> bool {
+        matches!(
+            self,
+            Self::NotConfigured { .. } | Self::ScopeUnknown | Self::ScopeAmbiguous { .. }
+        )
     }
 
     /// How long to wait before sending the same request again, for errors that pass by themselves.
@@ -135,7 +150,24 @@ impl fmt::Display for Error {
                 return write!(f, "Idempotency is not set up correctly on this service: {fix}.");
             }
             Self::ScopeUnknown => {
-                "The service cannot tell whose idempotency key this is. It must give a `scope`, insert a `Principal` extension, receive an `Authorization` header, or be served with `ConnectInfo`."
+                "The service cannot tell whose idempotency key this is. It must give a `scope` that is not empty, or insert a `Principal` extension. For anonymous callers it must be served with `ConnectInfo`, and a trusted proxy must send `X-Forwarded-For`."
+            }
+            Self::ScopeAmbiguous { header } => {
+                write!(
+                    f,
+                    "The service cannot tell whose idempotency key this is, and does not guess from a request with the header `{header}`. It must name the caller, with `scope = |user| user.id` or a `Principal` extension. "
+                )?;
+                match &**header {
+                    "authorization" => {
+                        "If that header is a long-lived random API key, one for each caller, add `.scope_by_authorization()` to the builder."
+                    }
+                    "forwarded" | "x-forwarded-for" | "x-real-ip" => {
+                        "If callers are anonymous, name the proxy in the builder's `.trusted_proxies(…)`, or add `.scope_by_address()` to use the peer's own address."
+                    }
+                    _ => {
+                        "If callers are anonymous whatever they send, add `.scope_by_address()` to the builder."
+                    }
+                }
             }
         };
         f.write_str(text)

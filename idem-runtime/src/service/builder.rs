@@ -189,7 +189,7 @@ impl Builder {
             engine: Engine::new(self.store, self.limits, encryption, census, self.saboteur),
             defaults: self.defaults,
             door_settings: self.door_settings,
-            warnings: Warnings::new(),
+            warnings: Warnings::default(),
         };
         service.default_policy();
         Idempotency(Arc::new(service))

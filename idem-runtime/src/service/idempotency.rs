@@ -16,7 +16,7 @@ pub(crate) struct Service {
     pub(crate) defaults: Options,
     /// Each door's own settings, by their type.
     pub(crate) door_settings: Extensions,
-    pub(crate) warnings: Warnings,
+    pub(super) warnings: Warnings,
 }
 
 impl Service {

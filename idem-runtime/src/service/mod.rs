@@ -18,6 +18,7 @@ mod warnings;
 
 #[cfg(feature = "encryption")]
 pub use self::encryption::PlainRecords;
+pub(crate) use self::idempotency::Service;
 #[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]
 pub use self::tx::{Tx, TxDatabase};
 pub use self::{
@@ -30,4 +31,3 @@ pub use self::{
     },
     step::Step,
 };
-pub(crate) use self::{idempotency::Service, warnings::Warning};

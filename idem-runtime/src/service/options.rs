@@ -85,7 +85,7 @@ impl<'a> Effective<'a> {
     }
 
     pub(crate) fn stores_events(self) -> bool {
-        self.get(|o| o.store_events).unwrap_or(false)
+        self.get(|o| o.store_events).unwrap_or(true)
     }
 
     pub(crate) fn stores_set_cookie(self) -> bool {

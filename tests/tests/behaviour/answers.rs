@@ -50,7 +50,7 @@ impl Setup {
 }
 
 fn id(key: &str) -> RecordId {
-    RecordId::route(Scope::authorization("Bearer first"), Method::POST, "/orders", key)
+    RecordId::route(Scope::principal("Bearer first"), Method::POST, "/orders", key)
 }
 
 async fn a_retry_is_replayed_exactly(setup: Setup) {

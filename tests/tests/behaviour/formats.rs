@@ -8,7 +8,7 @@ use axum::{
     extract::ConnectInfo,
     routing::{MethodRouter, post as route},
 };
-use idem_runtime::{Idempotency, Principal, idempotent};
+use idem_runtime::{Builder, Idempotency, Principal, idempotent};
 use idem_tests::{
     client::Outgoing,
     post,
@@ -24,6 +24,10 @@ use crate::{
 
 #[idempotent(key_prefix = "billing", across_routes, scope = || ("acme", uuid::Uuid::from_u128(7)))]
 async fn billing(_: String) {}
+
+fn vouching(builder: Builder) -> Builder {
+    builder.scope_by_authorization().scope_by_address()
+}
 
 struct Stored {
     key: String,
@@ -48,7 +52,8 @@ impl Stored {
         let store = ModelStore::default();
         request
             .key("k")
-            .send(&wired(Idempotency::new(store.clone()), handler).0)
+            .unverified()
+            .send(&wired(vouching(Idempotency::builder(store.clone())).build(), handler).0)
             .await
             .assert_ran(200);
         Self::only(&store)
@@ -181,7 +186,7 @@ async fn a_job() {
 
 #[tokio::test]
 async fn a_downstream_key() {
-    let reply = Rig::with(|builder| builder).send(&order("k")).await;
+    let reply = Rig::with(vouching).send(&order("k").unverified()).await;
     assert_eq!(reply.json()["charge"], "338094ab-1ef8-47cd-946d-465668f23b36");
 }
 

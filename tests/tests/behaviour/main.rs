@@ -18,6 +18,7 @@ mod layer;
 mod meanings;
 mod memory_store;
 mod merged_keys;
+mod messages;
 mod options;
 mod presets;
 mod properties;

@@ -89,13 +89,14 @@ async fn stripe_has_its_error_object_statuses_and_headers() {
 }
 
 #[tokio::test]
-async fn stripe_replays_a_failure_only_if_asked() {
+async fn stripe_replays_a_failure_unless_told_not_to() {
     let builder = || Idempotency::builder(MemoryStore::new());
     let failing = order("k").acting("status=500");
     let builders = [
-        (builder().stripe(), 2),
-        (builder().stripe().replay_failures(true), 1),
-        (builder().replay_failures(true).stripe().store_status(|status| status == 201), 1),
+        (builder().stripe(), 1),
+        (builder().stripe().replay_failures(false), 2),
+        (builder().replay_failures(false).stripe(), 2),
+        (builder().stripe().store_status(|status| status == 201), 1),
     ];
     for (builder, runs) in builders {
         let rig = Rig::new(Door::Attribute, builder);

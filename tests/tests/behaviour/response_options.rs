@@ -13,9 +13,7 @@ use futures_util::{Stream, StreamExt, stream};
 use http_body_util::BodyExt;
 use idem_runtime::{Operation, idempotent};
 use idem_tests::{
-    Reply,
-    logs::Logs,
-    millis, post,
+    Reply, millis, post,
     rig::{Door, Order, Probe, Rig, order, scripted},
     seconds,
 };
@@ -43,11 +41,10 @@ async fn stored_events_go_out_as_they_come_and_run_once() {
     let of_rig = |rig: Rig| (rig.app, rig.probe);
     let services = [
         (probed(scripted!(store_events)), "events=|b"),
-        (of_rig(Rig::with(|builder| builder.store_events(true))), "events=|b"),
-        (of_rig(Rig::with(|builder| builder)), "events=|b,result"),
-        (of_rig(Rig::new(Door::Layer, builder())), "events=|b,result"),
+        (of_rig(Rig::with(|builder| builder)), "events=|b"),
+        (of_rig(Rig::new(Door::Layer, builder())), "events=|b"),
+        (of_rig(Rig::with(|builder| builder.store_events(false))), "events=|b,result"),
     ];
-    let logs = Logs::capture();
     for ((app, probe), acts) in services {
         let mut events = order("k").acting(acts).start(&app).await.into_body();
         assert_eq!(events.frame().await.unwrap().unwrap().into_data().unwrap(), "a");
@@ -60,15 +57,11 @@ async fn stored_events_go_out_as_they_come_and_run_once() {
         assert!(replay.is_replay() && replay.text() == "ab" && probe.runs() == 1);
         assert_eq!(replay.header("content-type"), Some("text/event-stream"));
     }
-    let app = layered(|layer| layer.store_events(true));
-    let first = order("k").acting("events").send(&app).await;
-    order("k").send(&app).await.assert_replays(&first);
-    assert!(!logs.text().contains("server-sent events"));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_reply_in_events_is_recorded_after_its_client_has_left() {
-    #[idempotent(store_events, wait = "5s")]
+    #[idempotent(wait = "5s")]
     async fn reply(
         Extension(probe): Extension<Probe>,
     ) -> Sse<impl Stream<Item = Result<Event, Infallible>>> {
@@ -85,24 +78,21 @@ async fn a_reply_in_events_is_recorded_after_its_client_has_left() {
 }
 
 #[tokio::test]
-async fn events_that_are_not_stored_draw_one_warning() {
-    let (rig, logs) = (Rig::with(|builder| builder), Logs::capture());
-    rig.send(&order("k").acting("events").without("idempotency-key")).await;
-    assert!(!logs.text().contains("store_events"));
-    for _ in 0..3 {
-        rig.send(&order("k").acting("events")).await.assert_ran(200);
+async fn one_handler_or_layer_can_let_its_events_pass() {
+    for app in
+        [probed(scripted!(store_events = false)).0, layered(|layer| layer.store_events(false))]
+    {
+        for _ in 0..2 {
+            order("k").acting("events").send(&app).await.assert_ran(200);
+        }
     }
-    let text = logs.text();
-    let warnings =
-        text.lines().filter(|line| line.contains("WARN") && line.contains("store_events"));
-    assert_eq!(warnings.count(), 1);
 }
 
 #[tokio::test]
 async fn an_upgrade_is_never_stored() {
     let rig = Rig::with(|builder| builder.store_events(true));
     rig.send(&order("k").acting("status=101,result")).await.assert_ran(101);
-    rig.send(&order("k")).await.assert_ran(201);
+    rig.send(&order("k")).await.assert_spent("live_connection", Some(101));
 }
 
 /// Which of the first response's headers its replay has.

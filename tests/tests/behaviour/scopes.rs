@@ -7,18 +7,21 @@ use axum::{
     http::{Method, request::Parts},
     routing::post as route,
 };
-use idem_runtime::{KeyPart, KeyWriter, Principal, RecordId, Scope, idempotent};
+use idem_runtime::{
+    Builder, Idempotency, KeyPart, KeyWriter, Principal, RecordId, Scope, idempotent,
+};
 use idem_tests::{
     client::{Outgoing, serve},
     logs::Logs,
     post,
-    rig::{Rig, order},
+    rig::{Door, Rig, order},
+    stores::ModelStore,
 };
 
 use crate::app;
 
 fn anonymous() -> Outgoing {
-    order("k").without("authorization")
+    order("k").without("authorization").unverified()
 }
 
 fn from(address: &str) -> Outgoing {
@@ -35,7 +38,7 @@ fn ip(address: &str) -> Scope {
 
 #[tokio::test]
 async fn the_first_source_that_exists_is_the_scope() {
-    let rig = Rig::with(|builder| builder);
+    let rig = Rig::with(Builder::scope_by_authorization);
     let with_token = from("192.0.2.1:1").header("authorization", "Bearer t");
     let sources = [
         (with_token.clone().extension(Principal::new(7)), Scope::principal(7)),
@@ -49,11 +52,7 @@ async fn the_first_source_that_exists_is_the_scope() {
     }
     let unknown = rig.send(&anonymous()).await;
     let detail = unknown.assert_error(500, "scope_unknown").json()["detail"].to_string();
-    assert!(
-        ["scope", "Principal", "Authorization", "ConnectInfo"]
-            .iter()
-            .all(|way| detail.contains(way))
-    );
+    assert!(["scope", "Principal", "ConnectInfo"].iter().all(|way| detail.contains(way)));
     rig.send(&anonymous().without("idempotency-key")).await.assert_ran(201);
 }
 
@@ -87,7 +86,7 @@ async fn a_principal_from_the_last_argument_is_seen() {
 
 #[tokio::test]
 async fn people_behind_one_address_are_told_apart_by_their_cookies() {
-    let server = serve(Rig::with(|builder| builder).app).await;
+    let server = serve(Rig::with(Builder::scope_by_address).app).await;
     let first = anonymous().header("cookie", "session=a; theme=dark").send_to(server).await;
     anonymous()
         .header("cookie", "session=b; theme=dark")
@@ -106,7 +105,7 @@ async fn people_behind_one_address_are_told_apart_by_their_cookies() {
 #[tokio::test]
 async fn forwarded_addresses_count_only_from_trusted_proxies() {
     let cases: [(&str, &[&str], Option<&str>); 9] = [
-        ("192.0.2.1:1", &["198.51.100.1"], Some("192.0.2.1")),
+        ("192.0.2.1:1", &["198.51.100.1"], None),
         ("[::ffff:192.0.2.1]:1", &[], Some("192.0.2.1")),
         ("127.0.0.1:1", &["198.51.100.1"], Some("198.51.100.1")),
         ("127.0.0.1:1", &["forged, 203.0.113.9, 198.51.100.1, 127.0.0.2"], Some("198.51.100.1")),
@@ -130,21 +129,94 @@ async fn forwarded_addresses_count_only_from_trusted_proxies() {
             None => drop(reply.assert_error(500, "scope_unknown")),
         }
     }
-    let rig = Rig::with(|builder| builder);
+    let rig = Rig::with(Builder::scope_by_address);
     rig.send(&from("127.0.0.1:1").header("x-forwarded-for", "198.51.100.1")).await;
     assert!(has_record(&rig, ip("127.0.0.1")).await);
 }
 
 #[tokio::test]
-async fn the_unstable_scopes_warn_once() {
-    let (logs, rig) = (Logs::capture(), Rig::with(|builder| builder));
-    rig.send(&order("k").extension(Principal::new(1))).await;
-    assert!(!logs.text().contains("WARN"));
-    for request in [order("a"), order("b"), from("192.0.2.1:1"), from("192.0.2.2:1")] {
-        rig.send(&request).await;
+async fn a_request_that_is_not_anonymous_or_not_direct_is_refused_with_the_line_to_write() {
+    let cases = [
+        ("authorization", "Bearer t1", ".scope_by_authorization()"),
+        ("authorization", "Basic YW5uOmh1bnRlcjI=", ".scope_by_authorization()"),
+        ("cookie", "session=hush", ".scope_by_address()"),
+        ("x-api-key", "hush", ".scope_by_address()"),
+        ("apikey", "hush", ".scope_by_address()"),
+        ("private-token", "hush", ".scope_by_address()"),
+        ("x-client-secret", "hush", ".scope_by_address()"),
+        ("x-sessionid", "hush", ".scope_by_address()"),
+        ("proxy-authorization", "hush", ".scope_by_address()"),
+        ("remote-user", "hush", ".scope_by_address()"),
+        ("x-jwt-assertion", "hush", ".scope_by_address()"),
+        ("forwarded", "for=198.51.100.1", ".trusted_proxies("),
+        ("x-forwarded-for", "198.51.100.1", ".trusted_proxies("),
+        ("x-real-ip", "198.51.100.1", ".trusted_proxies("),
+    ];
+    for (door, (name, value, line)) in
+        [Door::Attribute, Door::Layer].into_iter().flat_map(|door| cases.map(|case| (door, case)))
+    {
+        let (logs, store) = (Logs::capture(), ModelStore::default());
+        let rig = Rig::new(door, Idempotency::builder(store.clone()));
+        let request = from("192.0.2.1:1").header(name, value);
+        let detail = rig.send(&request).await.assert_error(500, "scope_unknown").json()["detail"]
+            .to_string();
+        for text in [detail, logs.text()] {
+            let says = |part: &str| text.contains(part);
+            assert!(
+                says(&format!("`{name}`")) && says("scope = |user| user.id") && says(line),
+                "{text}"
+            );
+            assert!(!says(value), "{text}");
+        }
+        assert_eq!((rig.probe.runs(), store.contents().len()), (0, 0));
+
+        rig.send(&request.clone().without("idempotency-key")).await.assert_ran(201);
+        let first = rig.send(&request.extension(Principal::new(7))).await;
+        let moved = from("192.0.2.2:1").header(name, "refreshed").extension(Principal::new(7));
+        rig.send(&moved).await.assert_replays(first.assert_ran(201));
     }
-    assert_eq!(logs.text().matches("scoped by the Authorization header").count(), 1);
-    assert_eq!(logs.text().matches("scoped by the client's address").count(), 1);
+}
+
+#[tokio::test]
+async fn what_any_client_sends_is_no_credential() {
+    let rig = Rig::with(|builder| builder.header("x-request-key".parse().unwrap()));
+    let request = from("192.0.2.1:1").header("x-request-key", "k");
+    let first = rig.send(&request).await;
+    let headers = [
+        ("user-agent", "curl"),
+        ("sec-fetch-user", "?1"),
+        ("keep-alive", "5"),
+        ("cookie", ""),
+        ("x-api-key", " "),
+    ];
+    for (name, value) in headers {
+        rig.send(&request.clone().header(name, value)).await.assert_replays(first.assert_ran(201));
+    }
+}
+
+#[tokio::test]
+async fn a_service_vouches_for_one_guess_at_a_time() {
+    let token = from("192.0.2.1:1").header("authorization", "Bearer t").header("cookie", "a=1");
+    let api_key = from("192.0.2.1:1").header("x-api-key", "a").header("x-real-ip", "192.0.2.9");
+    let (by_token, by_address) = (Some(Scope::authorization("Bearer t")), Some(ip("192.0.2.1")));
+    let cases: [(fn(Builder) -> Builder, _); 4] = [
+        (|builder| builder.trusted_proxies(|_| true), [None, None]),
+        (Builder::scope_by_authorization, [by_token.clone(), None]),
+        (Builder::scope_by_address, [by_address.clone(), by_address.clone()]),
+        (|builder| builder.scope_by_authorization().scope_by_address(), [by_token, by_address]),
+    ];
+    let logs = Logs::capture();
+    for (vouch, scopes) in cases {
+        for (request, scope) in [&token, &api_key].into_iter().zip(scopes) {
+            let rig = Rig::with(vouch);
+            let reply = rig.send(request).await;
+            match scope {
+                Some(scope) => assert!(has_record(&rig, scope).await),
+                None => drop(reply.assert_error(500, "scope_unknown")),
+            }
+        }
+    }
+    assert!(!logs.text().contains("WARN"));
 }
 
 #[test]

@@ -104,16 +104,30 @@ async fn a_stream_past_max_run_goes_on_unrecorded() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn events_and_upgrades_pass_through() {
-    for (acts, status) in [("events", 200), ("status=101", 101)] {
-        let rig = Rig::with(|builder| builder);
-        rig.send(&order("k").acting(acts)).await.assert_ran(status);
-        rig.send(&order("k")).await.assert_ran(201);
+async fn events_run_once_and_replay() {
+    let rig = Rig::with(|builder| builder);
+    let first = rig.send(&order("k").acting("events=bc")).await;
+    rig.send(&order("k")).await.assert_replays(first.assert_ran(200));
+    assert_eq!((first.text(), rig.probe.runs()), ("abc", 1));
+}
 
-        let rig = Rig::with(|builder| builder.release_on_error(false));
-        rig.send(&order("k").acting(acts)).await.assert_ran(status);
-        rig.send(&order("k")).await.assert_spent("live_connection", Some(status));
-    }
+#[tokio::test(start_paused = true)]
+async fn events_that_are_not_stored_pass_through() {
+    let rig = Rig::with(|builder| builder.store_events(false));
+    rig.send(&order("k").acting("events")).await.assert_ran(200);
+    rig.send(&order("k")).await.assert_ran(201);
+
+    let rig = Rig::with(|builder| builder.store_events(false).release_on_error(false));
+    rig.send(&order("k").acting("events")).await.assert_ran(200);
+    rig.send(&order("k")).await.assert_spent("live_connection", Some(200));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade_spends_its_key_unless_it_did_nothing() {
+    let rig = Rig::with(|builder| builder);
+    rig.send(&order("k").acting("status=101,not-started")).await.assert_ran(101);
+    rig.send(&order("k").acting("status=101")).await.assert_ran(101);
+    rig.send(&order("k")).await.assert_spent("live_connection", Some(101));
 }
 
 #[tokio::test]

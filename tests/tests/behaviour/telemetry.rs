@@ -78,7 +78,7 @@ async fn each_keyed_request_is_logged_without_its_secrets() {
     let text = logs.text();
     let ours: Vec<_> = text.lines().filter(|line| line.contains("idem_runtime")).collect();
     assert!(ours.iter().all(|line| !line.contains("hush")), "{text}");
-    assert!(!text.contains(&idem_runtime::Scope::authorization("Bearer hush").to_string()));
+    assert!(!text.contains(&idem_runtime::Scope::principal("Bearer hush").to_string()));
     for (outcome, count) in OUTCOMES {
         let is_it = |line: &&&str| {
             line.contains("route=\"/{*path}\"") && line.contains(&format!("outcome=\"{outcome}\""))

@@ -6,17 +6,23 @@ use idem_runtime::{
     Builder, EncryptionKey, Filter, Idempotency, Operation, SqliteStore, store::AnyStore,
 };
 use idem_tests::{
-    rig::{Door, Rig, order},
+    client::Outgoing,
+    rig::{self, Door, Rig},
     servers::{Postgres, Redis},
     stores::SqliteFile,
 };
+
+/// The fixtures' caller is an `Authorization` header.
+fn order(key: &str) -> Outgoing {
+    rig::order(key).unverified()
+}
 
 async fn assert_replays_from(url: &str) {
     assert_replays(Idempotency::builder(AnyStore::connect(url).await.unwrap())).await;
 }
 
 async fn assert_replays(builder: Builder) {
-    let rig = Rig::new(Door::Attribute, builder);
+    let rig = Rig::new(Door::Attribute, builder.scope_by_authorization());
     let result = rig.send(&order("result").json(r#"{"currency":"eur","amount":100}"#)).await;
     assert!(
         result.is_replay() && result.status == 201 && result.json()["key"] == "result",
@@ -66,7 +72,7 @@ async fn named() {
 async fn withheld() {
     let file = SqliteFile::default();
     let builder = loaded(&file, include_str!("../../fixtures/named/withheld.sql")).await;
-    let rig = Rig::new(Door::Attribute, builder);
+    let rig = Rig::new(Door::Attribute, builder.scope_by_authorization());
     rig.send(&order("spent")).await.assert_spent("withheld", Some(201));
 }
 

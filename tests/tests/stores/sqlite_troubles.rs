@@ -156,8 +156,10 @@ async fn the_releases_table_opens_under_a_held_lock_and_gains_an_index_of_its_le
     raw_sql("PRAGMA journal_mode = WAL").execute(&pool).await.unwrap();
 
     let writer = foreign_writer(&file).await;
-    let rig = patient(SqliteStore::connect(&file.url).await.unwrap());
-    assert!(rig.send(&order("result")).await.is_replay());
+    let builder = Idempotency::builder(SqliteStore::connect(&file.url).await.unwrap());
+    let rig =
+        Rig::new(Door::Attribute, builder.store_timeout(seconds(60)).scope_by_authorization());
+    assert!(rig.send(&order("result").unverified()).await.is_replay());
     writer.close().await.unwrap();
 
     // What a long transaction runs before it commits.
@@ -168,5 +170,5 @@ async fn the_releases_table_opens_under_a_held_lock_and_gains_an_index_of_its_le
         step.get::<&str, _>("detail").starts_with("SEARCH").then_some(())
     })
     .await;
-    assert!(rig.send(&order("result")).await.is_replay());
+    assert!(rig.send(&order("result").unverified()).await.is_replay());
 }

@@ -133,7 +133,7 @@ async fn a_response_that_cannot_be_stored_commits_with_its_key_spent(ledger: Led
         ("size=2000000", "too_large"),
         ("stream=##", "too_large"),
         ("stream=a!", "stream_failed"),
-        ("events", "live_connection"),
+        ("status=101", "live_connection"),
     ];
     for (index, (acts, cause)) in cases.into_iter().enumerate() {
         let status = order(acts).acting(acts).start(&rig.app).await.status().as_u16();

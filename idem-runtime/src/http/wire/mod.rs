@@ -33,10 +33,18 @@ pub(crate) struct Wire {
 pub(crate) struct Style {
     pub(crate) render: Renderer,
     pub(crate) replay_header: HeaderName,
-    /// Whether an error status is replayed too, where no `store_status` is set.
-    pub(crate) replays_failures: bool,
+    pub(crate) failures: Failures,
     /// Goes on a replayed error, for clients that would retry it in vain.
     pub(crate) final_failure_header: Option<(HeaderName, HeaderValue)>,
+}
+
+/// What a style does with a response that is not a result.
+#[derive(Clone, Copy)]
+pub(crate) enum Failures {
+    RunAgain,
+    /// A `store_status` is taken for the whole list of what is replayed.
+    ReplayWithoutStoreStatus,
+    Replay,
 }
 
 /// A response extension: idem refused this request, so a layer above has nothing to record.
@@ -48,7 +56,7 @@ impl Default for Style {
         Self {
             render: Arc::new(|error| problem::render(error, error.status(), None)),
             replay_header: HeaderName::from_static("idempotent-replay"),
-            replays_failures: false,
+            failures: Failures::RunAgain,
             final_failure_header: None,
         }
     }
@@ -64,8 +72,11 @@ impl Wire {
     /// Reports an error that came before the engine was asked, and makes its response.
     pub(crate) fn refuse(&self, route: &Route, error: &Error, head: Option<&Parts>) -> Response {
         telemetry::request(route.as_str(), None, Outcome::Error(error));
+        if matches!(error, Error::ScopeAmbiguous { .. }) {
+            tracing::error!(route = route.as_str(), outcome = error.code(), %error, "request refused");
+        }
         let mut response = self.error_response(error, head);
-        if matches!(error, Error::NotConfigured { .. }) {
+        if error.is_miswiring() {
             response.extensions_mut().insert(NeverRan);
         }
         response
@@ -105,7 +116,9 @@ impl Error {
             | Self::Interrupted(_)
             | Self::TimedOut
             | Self::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
-            Self::NotConfigured { .. } | Self::ScopeUnknown => StatusCode::INTERNAL_SERVER_ERROR,
+            Self::NotConfigured { .. } | Self::ScopeUnknown | Self::ScopeAmbiguous { .. } => {
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
         }
     }
 }

@@ -8,7 +8,7 @@ use axum::{
 };
 use serde_json::json;
 
-use super::Style;
+use super::{Failures, Style};
 use crate::model::Error;
 
 pub(super) fn render(error: &Error, status: StatusCode, documentation: Option<&str>) -> Response {
@@ -56,5 +56,9 @@ pub(crate) fn ietf(documentation: &str) -> Style {
         ([(header::LINK, link.clone())], render(error, status, Some(&documentation)))
             .into_response()
     };
-    Style { render: Arc::new(render), replays_failures: true, ..Style::default() }
+    Style {
+        render: Arc::new(render),
+        failures: Failures::ReplayWithoutStoreStatus,
+        ..Style::default()
+    }
 }

@@ -9,7 +9,7 @@ use axum::{
 };
 use serde_json::json;
 
-use super::Style;
+use super::{Failures, Style};
 use crate::model::Error;
 
 const SHOULD_RETRY: &str = "stripe-should-retry";
@@ -18,7 +18,7 @@ pub(crate) fn style() -> Style {
     Style {
         render: Arc::new(render),
         replay_header: HeaderName::from_static("idempotent-replayed"),
-        replays_failures: false,
+        failures: Failures::Replay,
         final_failure_header: Some((
             HeaderName::from_static(SHOULD_RETRY),
             HeaderValue::from_static("false"),

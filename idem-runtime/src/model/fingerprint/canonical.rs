@@ -36,8 +36,10 @@ pub(crate) struct Canonical {
     bytes: Vec<u8>,
     /// The finished members of every map that is still open, innermost last.
     members: Vec<Member>,
-    /// A serialized value with its numbers still in serde_json's wrappers, if it had any. Stored
-    /// records may have the digest of this form alone.
+    /// A serialized value with its `None` fields, and its sets in the order in which they came, if
+    /// that is another spelling. Stored records may have the digest of this form alone.
+    pub(super) literal: Option<Box<[u8]>>,
+    /// The same with its numbers still in serde_json's wrappers, if it had any.
     pub(super) verbatim: Option<Box<[u8]>>,
 }
 
@@ -53,11 +55,20 @@ pub(super) struct OpenMap {
 
 impl Canonical {
     pub(super) fn new() -> Self {
-        Self { bytes: Vec::with_capacity(512), members: Vec::with_capacity(16), verbatim: None }
+        Self {
+            bytes: Vec::with_capacity(512),
+            members: Vec::with_capacity(16),
+            literal: None,
+            verbatim: None,
+        }
     }
 
     pub(super) fn as_bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    pub(super) fn as_literal(&self) -> &[u8] {
+        self.literal.as_deref().unwrap_or(&self.bytes)
     }
 
     #[inline]
@@ -122,6 +133,19 @@ impl Canonical {
         if self.has_tag_at(position, Tag::Null) || self.has_tag_at(position, Tag::SomeNull) {
             self.bytes.insert(position, Tag::SomeNull as u8);
         }
+    }
+
+    /// Sorts the values that were written last, at `places`. Says whether any has moved.
+    pub(super) fn sort(&mut self, mut places: Vec<Range<usize>>) -> bool {
+        let (bytes, start) = (&mut self.bytes, places.first().map_or(0, |first| first.start));
+        if places.is_sorted_by_key(|place| &bytes[place.clone()]) {
+            return false;
+        }
+        let end = bytes.len();
+        places.sort_unstable_by_key(|place| &bytes[place.clone()]);
+        places.into_iter().for_each(|place| bytes.extend_from_within(place));
+        bytes.drain(start..end);
+        true
     }
 
     /// The text of the string that was written at `position`.

@@ -9,6 +9,7 @@ pub(crate) mod json;
 pub(crate) mod multipart;
 mod number;
 pub(crate) mod serialized;
+mod shape;
 pub(crate) mod typed;
 
 use std::sync::OnceLock;
@@ -35,7 +36,11 @@ pub(crate) enum Content {
 }
 
 /// All of a request that counts, but for its body.
-pub(crate) struct Head(Hasher);
+pub(crate) struct Head {
+    exact: Hasher,
+    /// `None` where it would be the same.
+    canonical: Option<Hasher>,
+}
 
 impl Head {
     /// Give `route` only if it is not already part of the record's identity.
@@ -52,37 +57,51 @@ impl Head {
             "" => head.field(&[]),
             query => head.field(form::read(query.as_bytes()).as_bytes()),
         }
-        for value in also {
-            head.byte(b'a');
-            head.field(value.as_bytes());
+        let with_also = |mut head: Hasher, spelling: fn(&Canonical) -> &[u8]| {
+            for value in also {
+                head.byte(b'a');
+                head.field(spelling(value));
+            }
+            head
+        };
+        let has_two_spellings = also.iter().any(|value| value.literal.is_some());
+        Self {
+            canonical: has_two_spellings.then(|| with_also(head.clone(), Canonical::as_bytes)),
+            exact: with_also(head, Canonical::as_literal),
         }
-        Self(head)
     }
 
     pub(crate) fn fingerprint(&self, content: &Content, begun: Option<&Exact>) -> Fingerprint {
-        let (exact, canonical) = match content {
-            Content::Unread => (self.digest(b'b', &[]), None),
+        let (tag, bytes, values): (_, &[u8], _) = match content {
+            Content::Unread => (b'b', &[], None),
             Content::Body(bytes, values) => {
-                let canonical = values.as_ref().map(|values| self.digest(b'c', values.as_bytes()));
-                let begun = begun.filter(|begun| begun.is_of(self, bytes));
-                (begun.map_or_else(|| self.digest(b'b', bytes), Exact::digest), canonical)
+                (b'b', bytes, values.as_ref().map(|values| (b'c', values.as_bytes())))
             }
-            Content::Rejected(bytes) => (self.digest(b'r', bytes), None),
+            Content::Rejected(bytes) => (b'r', bytes, None),
             Content::StandIn(value) => {
-                let canonical = self.digest(b'v', value.as_bytes());
-                let verbatim = value.verbatim.as_ref().map(|bytes| self.digest(b'v', bytes));
-                (verbatim.unwrap_or(canonical), Some(canonical))
+                let other = value.verbatim.as_deref().or(value.literal.as_deref());
+                (b'v', other.unwrap_or(value.as_bytes()), other.map(|_| (b'v', value.as_bytes())))
             }
         };
+        // This one first, since another thread may be working on the exact one.
+        let canonical = match (&self.canonical, values) {
+            (None, None) => None,
+            (head, values) => {
+                let (tag, bytes) = values.unwrap_or((tag, bytes));
+                Some(digest(head.as_ref().unwrap_or(&self.exact), tag, bytes))
+            }
+        };
+        let begun = begun.filter(|begun| tag == b'b' && begun.is_of(self, bytes));
+        let exact = begun.map_or_else(|| digest(&self.exact, tag, bytes), Exact::digest);
         Fingerprint { exact, canonical: canonical.unwrap_or(exact) }
     }
+}
 
-    fn digest(&self, tag: u8, bytes: &[u8]) -> Digest {
-        let mut hasher = self.0.clone();
-        hasher.byte(tag);
-        hasher.raw(bytes);
-        hasher.finish()
-    }
+fn digest(head: &Hasher, tag: u8, bytes: &[u8]) -> Digest {
+    let mut hasher = head.clone();
+    hasher.byte(tag);
+    hasher.raw(bytes);
+    hasher.finish()
 }
 
 /// The digest of a body's bytes, which one thread can compute while another reads its values.
@@ -99,12 +118,12 @@ impl Exact {
 
     /// Whoever asks first does the work, so nobody waits for a thread that has not started.
     pub(crate) fn digest(&self) -> Digest {
-        *self.digest.get_or_init(|| self.head.digest(b'b', &self.body))
+        *self.digest.get_or_init(|| digest(&self.head.exact, b'b', &self.body))
     }
 
     /// A closure that ran after the body was read may have added to the head.
     fn is_of(&self, head: &Head, body: &[u8]) -> bool {
         std::ptr::eq(&self.body[..], body)
-            && self.head.0.clone().finish() == head.0.clone().finish()
+            && self.head.exact.clone().finish() == head.exact.clone().finish()
     }
 }

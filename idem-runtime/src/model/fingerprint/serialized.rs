@@ -12,7 +12,7 @@ use serde::{
 
 use super::{
     canonical::{Canonical, OpenMap, Tag},
-    number,
+    number, shape,
 };
 
 /// `Serialize`, with an error message that fits the option.
@@ -26,37 +26,51 @@ pub trait Fingerprintable: Serialize {}
 impl<T: Serialize> Fingerprintable for T {}
 
 pub(crate) fn read(value: &(impl Serialize + ?Sized)) -> Result<Canonical, crate::model::Error> {
-    let mut numbers = Numbers::Unseen;
-    let mut out = write(value, &mut numbers)?;
-    if numbers == Numbers::Unwrapped {
-        out.verbatim = Some(write(value, &mut Numbers::Verbatim)?.as_bytes().into());
-    }
+    let mut pass = Pass::new(Spelling::Canonical);
+    let mut out = write(value, &mut pass)?;
+    let spelled =
+        |spelling| write(value, &mut Pass::new(spelling)).map(|out| out.as_bytes().into());
+    out.literal = pass.has_tidied.then(|| spelled(Spelling::Literal)).transpose()?;
+    out.verbatim = pass.has_unwrapped.then(|| spelled(Spelling::Verbatim)).transpose()?;
     Ok(out)
 }
 
 fn write(
     value: &(impl Serialize + ?Sized),
-    numbers: &mut Numbers,
+    pass: &mut Pass,
 ) -> Result<Canonical, crate::model::Error> {
     let mut out = Canonical::new();
     // The serializer's message may quote the value, so it is dropped.
-    value.serialize(Writer(&mut out, numbers)).or(Err(crate::model::Error::NotConfigured {
+    value.serialize(Writer(&mut out, pass)).or(Err(crate::model::Error::NotConfigured {
         fix: "the value that stands for the request fails to serialize: make its `Serialize` succeed",
     }))?;
     Ok(out)
 }
 
-/// What becomes of numbers that arrive in a [`number::WRAPPER`].
 #[derive(PartialEq)]
-enum Numbers {
-    /// There has been none so far. They will be unwrapped.
-    Unseen,
-    Unwrapped,
-    /// They stay wrapped.
+enum Spelling {
+    /// Sets are sorted, and a field that is `None` is left out.
+    Canonical,
+    /// Both stay as they come.
+    Literal,
+    /// So do numbers that arrive in a [`number::WRAPPER`].
     Verbatim,
 }
 
-struct Writer<'a>(&'a mut Canonical, &'a mut Numbers);
+/// One walk through a value. It notes whether another spelling would differ.
+struct Pass {
+    spelling: Spelling,
+    has_tidied: bool,
+    has_unwrapped: bool,
+}
+
+impl Pass {
+    fn new(spelling: Spelling) -> Self {
+        Self { spelling, has_tidied: false, has_unwrapped: false }
+    }
+}
+
+struct Writer<'a>(&'a mut Canonical, &'a mut Pass);
 
 impl Writer<'_> {
     fn variant(self, name: &str) -> Self {
@@ -149,6 +163,21 @@ impl<'a> Serializer for Writer<'a> {
         Ok(self)
     }
 
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Result<(), Error> {
+        let Self(out, pass) = self;
+        let is_set = pass.spelling == Spelling::Canonical && shape::is_unordered::<I>();
+        let mut places = Vec::new();
+        out.tag(Tag::ListStart);
+        for item in items {
+            let start = out.position();
+            item.serialize(Writer(out, pass))?;
+            places.extend(is_set.then(|| start..out.position()));
+        }
+        pass.has_tidied |= out.sort(places);
+        out.tag(Tag::ListEnd);
+        Ok(())
+    }
+
     fn serialize_tuple(self, _: usize) -> Result<Self, Error> {
         self.serialize_seq(None)
     }
@@ -167,18 +196,19 @@ impl<'a> Serializer for Writer<'a> {
         self.variant(variant).serialize_seq(None)
     }
 
-    fn serialize_map(self, _: Option<usize>) -> Result<MapWriter<'a>, Error> {
+    fn serialize_map(self, length: Option<usize>) -> Result<MapWriter<'a>, Error> {
         Ok(MapWriter {
             map: self.0.open_map(),
             key: 0..0,
             is_number: false,
+            may_be_struct: length.is_none(),
             out: self.0,
-            numbers: self.1,
+            pass: self.1,
         })
     }
 
     fn serialize_struct(self, name: &'static str, _: usize) -> Result<MapWriter<'a>, Error> {
-        let is_number = name == number::WRAPPER && *self.1 != Numbers::Verbatim;
+        let is_number = name == number::WRAPPER && self.1.spelling != Spelling::Verbatim;
         Ok(MapWriter { is_number, ..self.serialize_map(None)? })
     }
 
@@ -222,7 +252,8 @@ struct MapWriter<'a> {
     map: OpenMap,
     key: Range<usize>,
     is_number: bool,
-    numbers: &'a mut Numbers,
+    may_be_struct: bool,
+    pass: &'a mut Pass,
 }
 
 impl SerializeMap for MapWriter<'_> {
@@ -231,20 +262,40 @@ impl SerializeMap for MapWriter<'_> {
 
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result<(), Error> {
         let start = self.out.position();
-        key.serialize(Writer(self.out, self.numbers))?;
+        key.serialize(Writer(self.out, self.pass))?;
         self.key = start..self.out.position();
         Ok(())
     }
 
     fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
-        value.serialize(Writer(self.out, self.numbers))?;
+        value.serialize(Writer(self.out, self.pass))?;
         self.out.end_member(self.key.clone());
+        Ok(())
+    }
+
+    fn serialize_entry<K: Serialize + ?Sized, V: Serialize + ?Sized>(
+        &mut self,
+        key: &K,
+        value: &V,
+    ) -> Result<(), Error> {
+        self.serialize_key(key)?;
+        value.serialize(Writer(self.out, self.pass))?;
+        let is_absent = self.out.has_tag_at(self.key.end, Tag::Null)
+            && self.pass.spelling == Spelling::Canonical
+            && self.may_be_struct
+            && shape::is_field_name::<K>()
+            && shape::is_option::<V>();
+        match is_absent {
+            true => self.out.drop_member(self.key.clone()),
+            false => self.out.end_member(self.key.clone()),
+        }
+        self.pass.has_tidied |= is_absent;
         Ok(())
     }
 
     fn end(self) -> Result<(), Error> {
         if self.is_number {
-            *self.numbers = Numbers::Unwrapped;
+            self.pass.has_unwrapped = true;
             number::close_wrapper(self.out, self.map);
         } else {
             self.out.close_map(self.map);
