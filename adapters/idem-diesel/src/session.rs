@@ -35,9 +35,14 @@ impl Session {
         Self { pooled: Some(pooled), has_begun_to_end: false }
     }
 
+    /// Also false if a savepoint was dropped as it began. diesel tells that only outside a transaction.
     fn is_outside_savepoints(&mut self) -> bool {
-        let status = Transactions::transaction_manager_status_mut(self.connection());
-        status.transaction_depth() == Ok(Some(NonZeroU32::MIN))
+        let connection = self.connection();
+        let status = mem::take(Transactions::transaction_manager_status_mut(connection));
+        let is_outside = status.transaction_depth() == Ok(Some(NonZeroU32::MIN))
+            && !Transactions::is_broken_transaction_manager(connection);
+        *Transactions::transaction_manager_status_mut(connection) = status;
+        is_outside
     }
 }
 

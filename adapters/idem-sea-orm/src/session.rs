@@ -13,7 +13,10 @@ use crate::{
     closing::{Closing, unless_finished},
 };
 
-pub struct Session(Closing<DatabaseTransaction>);
+pub struct Session {
+    transaction: Closing<DatabaseTransaction>,
+    has_committed: bool,
+}
 
 impl postgres::Pool for Pool {
     type Session = Session;
@@ -21,7 +24,8 @@ impl postgres::Pool for Pool {
 
     /// SeaORM lends a connection only inside a transaction, so this sends the `BEGIN`.
     async fn acquire(&self) -> Result<Session, DbErr> {
-        Ok(Session(Closing::new(unless_finished(self.db.begin()).await?)))
+        let transaction = Closing::new(unless_finished(self.db.begin()).await?);
+        Ok(Session { transaction, has_committed: false })
     }
 
     fn has_idle(&self) -> bool {
@@ -47,7 +51,7 @@ impl postgres::Pool for Pool {
 }
 
 /// SeaORM's own `commit` would only release a savepoint, and report success, while a nested
-/// transaction is alive. So an ending is a statement, and chains an empty transaction for SeaORM to end.
+/// transaction is alive. So an ending is a statement, and leaves an empty transaction for SeaORM to end.
 impl postgres::Session for Session {
     type Connection<'a> = &'a DatabaseTransaction;
     type Error = DbErr;
@@ -57,7 +61,7 @@ impl postgres::Session for Session {
     }
 
     fn connection(&mut self) -> &DatabaseTransaction {
-        self.0.get()
+        self.transaction.get()
     }
 
     async fn execute(&mut self, statements: &str) -> Result<(), DbErr> {
@@ -76,14 +80,17 @@ impl postgres::Session for Session {
     }
 
     async fn commit(&mut self) -> Result<(), DbErr> {
-        self.execute("COMMIT AND CHAIN").await
+        self.execute("COMMIT AND CHAIN").await.inspect(|()| self.has_committed = true)
     }
 
     async fn roll_back(&mut self) -> Result<(), DbErr> {
-        self.execute("ROLLBACK AND CHAIN").await
+        // Only a chained one fails where SeaORM has ended the transaction, and lost count of it.
+        self.execute("ROLLBACK AND CHAIN; ROLLBACK").await
     }
 
-    async fn give_back(self) {
-        unless_finished(self.0.keep_open().rollback()).await.ok();
+    async fn give_back(mut self) {
+        if self.has_committed || self.execute("BEGIN").await.is_ok() {
+            unless_finished(self.transaction.keep_open().rollback()).await.ok();
+        }
     }
 }

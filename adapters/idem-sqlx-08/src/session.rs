@@ -2,6 +2,7 @@
 
 use std::io;
 
+use futures_util::FutureExt;
 use idem_runtime::postgres;
 use sqlx::{
     Executor, PgConnection, Postgres, pool::PoolConnection,
@@ -11,8 +12,23 @@ use sqlx_core::transaction::TransactionManager;
 
 use crate::Pool;
 
+/// Behind a pooler, no other statement has an effect on those that follow it.
+const END_SESSION: &str = "SELECT pg_terminate_backend(pg_backend_pid())";
+const GIVEN_UP: &str = "sqlx has ended the transaction";
+
 /// Closes the connection unless it is given back.
 pub struct Session(Option<PoolConnection<Postgres>>);
+
+impl Session {
+    fn held(&mut self) -> &mut PgConnection {
+        self.0.as_mut().expect("only giving it back empties it")
+    }
+
+    /// sqlx rolls the whole transaction back when a nested `begin` fails or is dropped.
+    fn is_given_up(&mut self) -> bool {
+        Transactions::get_transaction_depth(self.held()) == 0
+    }
+}
 
 impl Drop for Session {
     fn drop(&mut self) {
@@ -51,15 +67,19 @@ impl postgres::Session for Session {
     type Error = sqlx::Error;
 
     async fn begin(&mut self, statements: &str) -> sqlx::Result<()> {
-        Transactions::begin(self.connection(), Some(format!("BEGIN; {statements}").into())).await
+        Transactions::begin(self.held(), Some(format!("BEGIN; {statements}").into())).await
     }
 
     fn connection(&mut self) -> &mut PgConnection {
-        self.0.as_mut().expect("only giving it back empties it")
+        if self.is_given_up() {
+            // One poll queues it ahead of the handler's statement.
+            Transactions::begin(self.held(), Some(END_SESSION.into())).now_or_never();
+        }
+        self.held()
     }
 
     async fn execute(&mut self, statements: &str) -> sqlx::Result<()> {
-        self.connection().execute(statements).await.map(drop)
+        self.held().execute(statements).await.map(drop)
     }
 
     async fn fetch_bool(
@@ -68,22 +88,28 @@ impl postgres::Session for Session {
         parameters: &[&[u8]],
     ) -> sqlx::Result<Option<bool>> {
         // A named statement is safe where the service has some of its own. Behind a pooler it may not be.
-        let is_kept = sqlx::Connection::cached_statements_size(self.connection()) > 0;
+        let is_kept = sqlx::Connection::cached_statements_size(self.held()) > 0;
         let unbound = sqlx::query_scalar(statement).persistent(is_kept);
         let query = parameters.iter().fold(unbound, |query, bytes| query.bind(*bytes));
-        query.fetch_optional(self.connection()).await
+        query.fetch_optional(self.held()).await
     }
 
     async fn commit(&mut self) -> sqlx::Result<()> {
-        for _ in 0..Transactions::get_transaction_depth(self.connection()) {
-            Transactions::commit(self.connection()).await?;
+        if self.is_given_up() {
+            return Err(io::Error::other(GIVEN_UP).into());
+        }
+        for _ in 0..Transactions::get_transaction_depth(self.held()) {
+            Transactions::commit(self.held()).await?;
         }
         Ok(())
     }
 
     async fn roll_back(&mut self) -> sqlx::Result<()> {
-        for _ in 0..Transactions::get_transaction_depth(self.connection()) {
-            Transactions::rollback(self.connection()).await?;
+        if self.is_given_up() {
+            return Err(io::Error::other(GIVEN_UP).into());
+        }
+        for _ in 0..Transactions::get_transaction_depth(self.held()) {
+            Transactions::rollback(self.held()).await?;
         }
         Ok(())
     }

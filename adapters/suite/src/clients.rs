@@ -24,6 +24,17 @@ macro_rules! client {
                 )
             }
 
+            fn after_a_dropped_begin<'a>(&'a mut self, sql: &'a str) -> Done<'a> {
+                Box::pin(async move {
+                    let db = self.0.connection().await.map_err(text)?;
+                    futures_util::FutureExt::now_or_never(nest(db, "SELECT", Then::Hang));
+                    for _ in 0..4 {
+                        execute(db, sql).await.ok();
+                    }
+                    Ok(())
+                })
+            }
+
             fn step<'a>(&'a mut self, name: &'a str, sql: &'a str, then: Then) -> Done<'a, u32> {
                 Box::pin(async move {
                     let step = self.0.step(name, async |db| {

@@ -70,6 +70,8 @@ pub trait AnyTx: Send {
     fn execute<'a>(&'a mut self, sql: &'a str) -> Done<'a>;
     /// In the client's own kind of nested transaction.
     fn nest<'a>(&'a mut self, sql: &'a str, then: Then) -> Done<'a>;
+    /// Drops a nested transaction as it begins, then runs `sql` four times on the same reference.
+    fn after_a_dropped_begin<'a>(&'a mut self, sql: &'a str) -> Done<'a>;
     /// Its result is a random number.
     fn step<'a>(&'a mut self, name: &'a str, sql: &'a str, then: Then) -> Done<'a, u32>;
 }
@@ -96,6 +98,7 @@ async fn handle(
             match words[0] {
                 "sql" => drop(tx.execute(sql).await),
                 "nested" => drop(tx.nest(sql, then).await),
+                "careless" => drop(tx.after_a_dropped_begin(sql).await),
                 "step" => results.push(tx.step(words[1], sql, then).await?),
                 other => panic!("no such command: {other}"),
             }

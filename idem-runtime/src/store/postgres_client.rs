@@ -68,7 +68,8 @@ pub trait Session: Send + 'static {
     /// open is not enough.
     fn commit(&mut self) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
-    /// Rolls the whole transaction back. It may follow any call that failed or was dropped.
+    /// Rolls the whole transaction back. It may follow any call that failed or was dropped, and
+    /// `execute` may follow it. If the client has lost count of the transaction, it must fail.
     fn roll_back(&mut self) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
     /// Returns the connection to its pool, after a commit or a rollback that succeeded.

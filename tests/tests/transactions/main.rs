@@ -2,6 +2,7 @@
 
 mod clients;
 mod crashes;
+mod endings;
 mod jobs;
 mod lending;
 mod postgres;

@@ -17,6 +17,7 @@ macro_rules! on_every_client {
 }
 
 mod crashes;
+mod endings;
 mod pooler;
 mod steps;
 mod transactions;

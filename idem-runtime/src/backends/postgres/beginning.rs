@@ -9,6 +9,23 @@ const ELSEWHERE: &str = "this pool leads to another database than the one that h
 const IF_READ_ONLY: &str =
     "WHEN current_setting('transaction_read_only') = 'on' THEN 'the server is read-only'";
 
+/// Makes the session read-only outside the transaction that follows. sqlx rolls that transaction
+/// back when a nested `begin` fails or is dropped, and each later write would commit by itself.
+///
+/// Behind a pooler this would reach other clients. So it takes a backend whose own startup message
+/// had sqlx's `extra_float_digits`, which poolers drop or replay as a `SET`. Finding that out is
+/// slow, so the backend remembers the answer. It also takes a default that a reset brings back.
+const GUARD: &str = "SELECT set_config('default_transaction_read_only', 'on', false) WHERE CASE \
+    WHEN current_setting('extra_float_digits') = '1' THEN false \
+    WHEN coalesce(nullif(current_setting('idem.is_direct', true), ''), set_config('idem.is_direct', \
+      (SELECT (source = 'client')::text FROM pg_show_all_settings() WHERE name = 'extra_float_digits'), false))::bool \
+    THEN set_config('default_transaction_read_only', NULL, true) = 'off' END";
+
+/// An expression that undoes [`GUARD`], once its transaction commits.
+pub(super) const LIFT_GUARD: &str = "CASE WHEN current_setting('idem.is_direct', true) = 'true' \
+    AND current_setting('default_transaction_read_only') = 'on' \
+    THEN set_config('default_transaction_read_only', NULL, false) END";
+
 impl<P: Pool> PostgresStore<P> {
     /// Borrows a connection that leads to the records, and begins a transaction on it.
     pub(super) async fn borrow(
@@ -31,7 +48,7 @@ impl<P: Pool> PostgresStore<P> {
     /// choosing its isolation level. One fails by casting its message to a number.
     async fn borrow_unless(&self, tag: Tag, further_check: &str) -> Result<Loan<P>, P::Error> {
         let statements = format!(
-            "SELECT (CASE {IF_READ_ONLY} {further_check} END)::int; COMMIT; BEGIN; \
+            "SELECT (CASE {IF_READ_ONLY} {further_check} END)::int; {GUARD}; COMMIT; BEGIN READ WRITE; \
              SET LOCAL idem.in_transaction = true; SET LOCAL application_name = '{tag}'"
         );
         Loan::begin(&*self.pool, &self.inner.database.connections.scout, tag, &statements).await

@@ -7,7 +7,7 @@ use std::{io, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{scout::Scout, tag::Tag};
+use super::{beginning::LIFT_GUARD, scout::Scout, tag::Tag};
 use crate::{
     store::postgres_client::{Pool, Session},
     support::task,
@@ -25,9 +25,17 @@ const TRIES: u32 = 3;
 pub(super) struct Loan<P: Pool> {
     /// Empty only while the loan is dropped.
     session: Option<P::Session>,
-    is_open: bool,
+    state: State,
     tag: Tag,
     scout: Arc<Scout>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Open,
+    /// The session may still be read-only.
+    RolledBack,
+    Committed,
 }
 
 impl<P: Pool> Loan<P> {
@@ -44,7 +52,7 @@ impl<P: Pool> Loan<P> {
             let begun = scout.watch(tag, PATIENCE * (1 << tries), session.begin(statements)).await;
             let Err(error) = begun.unwrap_or_else(went_silent::<P>) else {
                 let (session, scout) = (Some(session), Arc::clone(scout));
-                return Ok(Self { session, is_open: true, tag, scout });
+                return Ok(Self { session, state: State::Open, tag, scout });
             };
             // What befell one connection has most likely befallen those that are idle.
             pool.close_idle();
@@ -66,30 +74,43 @@ impl<P: Pool> Loan<P> {
         executed.unwrap_or_else(went_silent::<P>)
     }
 
+    /// The transaction must have run [`LIFT_GUARD`].
     pub(super) async fn commit(mut self) -> Result<(), P::Error> {
-        self.session().commit().await.inspect(|()| self.is_open = false)
+        self.session().commit().await.inspect(|()| self.state = State::Committed)
     }
 
     pub(super) async fn roll_back(mut self) {
-        self.is_open = self.session().roll_back().await.is_err();
+        if self.session().roll_back().await.is_ok() {
+            self.state = State::RolledBack;
+        }
     }
 }
 
 impl<P: Pool> Drop for Loan<P> {
     fn drop(&mut self) {
         let Some(mut session) = self.session.take() else { return };
-        let (is_open, tag, scout) = (self.is_open, self.tag, Arc::clone(&self.scout));
+        let (state, tag, scout) = (self.state, self.tag, Arc::clone(&self.scout));
         task::spawn(async move {
-            if is_open {
+            if state == State::Open {
                 match scout.watch(tag, PATIENCE, session.roll_back()).await {
                     Some(Ok(())) => {}
                     Some(Err(_)) => return,
                     None => return scout.end_sessions(vec![tag]),
                 }
             }
-            timeout(TIME_TO_RETURN, session.give_back()).await.ok();
+            let give_back = async {
+                if state == State::Committed || lift_guard(&mut session).await {
+                    session.give_back().await;
+                }
+            };
+            timeout(TIME_TO_RETURN, give_back).await.ok();
         });
     }
+}
+
+/// In a transaction, which also ends any that an adapter has chained to its rollback.
+async fn lift_guard(session: &mut impl Session) -> bool {
+    session.execute(&format!("BEGIN; SELECT {LIFT_GUARD}; COMMIT")).await.is_ok()
 }
 
 fn went_silent<P: Pool>() -> Result<(), P::Error> {

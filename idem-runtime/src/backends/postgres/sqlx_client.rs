@@ -2,6 +2,7 @@
 
 use std::{io, time::Duration};
 
+use futures_util::FutureExt;
 use sqlx::{
     AssertSqlSafe, ConnectOptions, PgConnection, PgPool, Postgres, SqlSafeStr,
     pool::PoolConnection,
@@ -17,8 +18,23 @@ use crate::store::{
 /// sqlx retries a refused connection for this long, with pauses of up to a fifth of it.
 const TIME_TO_CONNECT: Duration = Duration::from_secs(4);
 
+/// Behind a pooler, no other statement has an effect on those that follow it.
+const END_SESSION: &str = "SELECT pg_terminate_backend(pg_backend_pid())";
+const GIVEN_UP: &str = "sqlx has ended the transaction";
+
 /// Closes the connection unless it is given back.
 pub struct Borrowed(Option<PoolConnection<Postgres>>);
+
+impl Borrowed {
+    fn held(&mut self) -> &mut PgConnection {
+        self.0.as_mut().expect("only giving it back empties it")
+    }
+
+    /// sqlx rolls the whole transaction back when a nested `begin` fails or is dropped.
+    fn is_given_up(&mut self) -> bool {
+        Transactions::get_transaction_depth(self.held()) == 0
+    }
+}
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
@@ -60,15 +76,19 @@ impl Session for Borrowed {
 
     async fn begin(&mut self, statements: &str) -> sqlx::Result<()> {
         let begin = AssertSqlSafe(format!("BEGIN; {statements}")).into_sql_str();
-        Transactions::begin(self.connection(), Some(begin)).await
+        Transactions::begin(self.held(), Some(begin)).await
     }
 
     fn connection(&mut self) -> &mut PgConnection {
-        self.0.as_mut().expect("only giving it back empties it")
+        if self.is_given_up() {
+            // One poll queues it ahead of the handler's statement.
+            Transactions::begin(self.held(), Some(END_SESSION.into_sql_str())).now_or_never();
+        }
+        self.held()
     }
 
     async fn execute(&mut self, statements: &str) -> sqlx::Result<()> {
-        sqlx::raw_sql(AssertSqlSafe(statements)).execute(self.connection()).await.map(drop)
+        sqlx::raw_sql(AssertSqlSafe(statements)).execute(self.held()).await.map(drop)
     }
 
     async fn fetch_bool(
@@ -77,24 +97,30 @@ impl Session for Borrowed {
         parameters: &[&[u8]],
     ) -> sqlx::Result<Option<bool>> {
         // A named statement is safe where the service has some of its own. Behind a pooler it may not be.
-        let is_kept = sqlx::Connection::cached_statements_size(self.connection()) > 0;
+        let is_kept = sqlx::Connection::cached_statements_size(self.held()) > 0;
         let mut query = sqlx::query_scalar(AssertSqlSafe(statement)).persistent(is_kept);
         for parameter in parameters {
             query = query.bind(*parameter);
         }
-        query.fetch_optional(self.connection()).await
+        query.fetch_optional(self.held()).await
     }
 
     async fn commit(&mut self) -> sqlx::Result<()> {
-        while Transactions::get_transaction_depth(self.connection()) > 0 {
-            Transactions::commit(self.connection()).await?;
+        if self.is_given_up() {
+            return Err(io::Error::other(GIVEN_UP).into());
+        }
+        while Transactions::get_transaction_depth(self.held()) > 0 {
+            Transactions::commit(self.held()).await?;
         }
         Ok(())
     }
 
     async fn roll_back(&mut self) -> sqlx::Result<()> {
-        while Transactions::get_transaction_depth(self.connection()) > 0 {
-            Transactions::rollback(self.connection()).await?;
+        if self.is_given_up() {
+            return Err(io::Error::other(GIVEN_UP).into());
+        }
+        while Transactions::get_transaction_depth(self.held()) > 0 {
+            Transactions::rollback(self.held()).await?;
         }
         Ok(())
     }

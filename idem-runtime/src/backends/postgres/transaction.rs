@@ -7,6 +7,7 @@ use futures_util::future::BoxFuture;
 
 use super::{
     PostgresStore,
+    beginning::LIFT_GUARD,
     database::{Database, Login},
     loan::Loan,
     statements::from_now,
@@ -62,7 +63,8 @@ impl<P: Pool> PostgresTransaction<P> {
         };
         let session = self.loan.session();
         let Some((write, fence)) = write.zip(self.fence) else {
-            return session.execute(IS_IN_TRANSACTION).await.map(|()| true).map_err(refused);
+            let check = format!("{IS_IN_TRANSACTION}, {LIFT_GUARD}");
+            return session.execute(&check).await.map(|()| true).map_err(refused);
         };
         let login = self.database.prepare().await?;
         session.execute(&become_the_store(&login, fence.store_timeout)).await.map_err(refused)?;
@@ -77,7 +79,7 @@ impl<P: Pool> PostgresTransaction<P> {
 fn become_the_store(login: &Login, store_timeout: Duration) -> String {
     let Login { role, search_path } = login;
     format!(
-        "{IS_IN_TRANSACTION}, set_config('idem.role', current_setting('role'), true), \
+        "{IS_IN_TRANSACTION}, {LIFT_GUARD}, set_config('idem.role', current_setting('role'), true), \
            set_config('idem.search_path', current_setting('search_path'), true); \
          SELECT set_config('role', {role}, true), set_config('search_path', {search_path}, true), \
            set_config('lock_timeout', '{}', true)",

@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use sqlx::{Sqlite, SqliteConnection, Transaction};
+use sqlx::{Sqlite, SqliteConnection, Transaction, raw_sql};
 
 use super::{
     SqliteStore,
@@ -22,10 +22,15 @@ use crate::{
         StoreError, TxSettings,
         transaction::{Commit, Fence, FencedWrite, Lender, OpenTransaction},
     },
-    support::lock,
+    support::{lock, task},
 };
 
-pub struct SqliteTransaction {
+/// Dropping it rolls back, in the background.
+pub struct SqliteTransaction(Option<Open>);
+
+/// The handler can make sqlx lose count of its savepoints, so an ending is a statement. sqlx's own
+/// rollback then finds no transaction, and starts its count anew.
+struct Open {
     transaction: Transaction<'static, Sqlite>,
     turn: Turn,
     locked_at: i64,
@@ -75,18 +80,41 @@ impl Lender for SqliteStore {
         transaction.lock_handle().await?.set_commit_hook(move || may_commit.load(SeqCst));
         let long_after =
             fence.map_or(LONG_AT_THE_LATEST, |fence| LONG_AT_THE_LATEST.min(fence.lease / 4));
-        Ok(SqliteTransaction {
-            transaction,
-            turn,
-            locked_at,
-            long_after: statements::millis(long_after),
-        })
+        let open =
+            Open { transaction, turn, locked_at, long_after: statements::millis(long_after) };
+        let mut begun = SqliteTransaction(Some(open));
+        begun.open().run("SAVEPOINT idem_unbroken").await?;
+        Ok(begun)
     }
 }
 
 impl SqliteTransaction {
     pub(crate) fn connection(&mut self) -> &mut SqliteConnection {
-        &mut self.transaction
+        &mut self.open().transaction
+    }
+
+    fn open(&mut self) -> &mut Open {
+        self.0.as_mut().expect("only its end empties it")
+    }
+
+    /// Whatever became of the transaction, none is left on the connection.
+    async fn close(mut self) {
+        self.open().run("ROLLBACK").await.ok();
+        self.0 = None;
+    }
+}
+
+impl Drop for SqliteTransaction {
+    fn drop(&mut self) {
+        if let Some(mut open) = self.0.take() {
+            task::spawn(async move { drop(open.run("ROLLBACK").await) });
+        }
+    }
+}
+
+impl Open {
+    async fn run(&mut self, sql: &'static str) -> sqlx::Result<()> {
+        raw_sql(sql).execute(&mut *self.transaction).await.map(drop)
     }
 
     async fn is_still_owner(&mut self, write: Option<FencedWrite>) -> sqlx::Result<bool> {
@@ -102,18 +130,12 @@ impl SqliteTransaction {
 
     /// Gives other holders back the time in which they could not renew, before anyone can take
     /// their keys over.
-    async fn finish(mut self) -> sqlx::Result<()> {
+    async fn finish(&mut self) -> sqlx::Result<()> {
         if self.was_long() {
             statements::extend_leases(self.locked_at, &mut self.transaction).await?;
         }
         self.turn.may_commit.store(true, SeqCst);
-        self.transaction.commit().await
-    }
-
-    /// `BEGIN` succeeds only outside a transaction. It then leaves one for sqlx to roll back, which
-    /// would otherwise think the connection to be in a transaction for ever.
-    async fn had_ended(&mut self) -> bool {
-        sqlx::raw_sql("BEGIN").execute(&mut *self.transaction).await.is_ok()
+        self.run("COMMIT").await
     }
 }
 
@@ -123,12 +145,20 @@ impl OpenTransaction for SqliteTransaction {
         write: Option<FencedWrite>,
     ) -> BoxFuture<'static, Result<Commit, StoreError>> {
         Box::pin(async move {
-            if self.had_ended().await {
-                self.roll_back().await;
+            // A transaction that the handler has begun in its place lacks the savepoint.
+            if self.open().run("RELEASE idem_unbroken").await.is_err() {
+                self.close().await;
                 return Err(StoreError::aborted("it was rolled back"));
             }
-            match self.is_still_owner(write).await {
-                Ok(true) => self.finish().await.map(|()| Commit::Done).map_err(StoreError::new),
+            match self.open().is_still_owner(write).await {
+                Ok(true) => {
+                    let finished = self.open().finish().await;
+                    match finished {
+                        Ok(()) => self.0 = None,
+                        Err(_) => self.close().await,
+                    }
+                    finished.map(|()| Commit::Done).map_err(StoreError::new)
+                }
                 refused => {
                     self.roll_back().await;
                     refused.map(|_| Commit::FencedOut).map_err(StoreError::new)
@@ -139,13 +169,11 @@ impl OpenTransaction for SqliteTransaction {
 
     fn roll_back(mut self: Box<Self>) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            self.had_ended().await;
-            let undo = sqlx::raw_sql("ROLLBACK TO idem");
-            if self.was_long() && undo.execute(&mut *self.transaction).await.is_ok() {
-                self.finish().await.ok();
-            } else {
-                self.transaction.rollback().await.ok();
+            let open = self.open();
+            if open.was_long() && open.run("ROLLBACK TO idem").await.is_ok() {
+                open.finish().await.ok();
             }
+            self.close().await;
         })
     }
 }

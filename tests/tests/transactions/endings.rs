@@ -1,0 +1,171 @@
+//! A transaction that sqlx or the handler has ended before idem could.
+
+use futures_util::FutureExt;
+use idem_runtime::{Error, Idempotency, Operation, PostgresStore, RunError, SqliteStore};
+use idem_tests::{
+    servers::{PgBouncer, Postgres},
+    stores::SqliteFile,
+};
+use sqlx::{Connection, PgPool, Row, postgres::PgPoolOptions, raw_sql, sqlite::SqlitePoolOptions};
+
+use crate::ledger::Ledger;
+
+const FIRST: &str = "INSERT INTO ledger VALUES (1, 1)";
+const LATER: &str = "INSERT INTO ledger VALUES (1, 2)";
+const NESTED: &str = "INSERT INTO ledger VALUES (1, 3)";
+
+#[derive(Clone, Copy, Debug)]
+enum Mishap {
+    CancelledBegin,
+    FailedBegin,
+    Sent(&'static str),
+}
+
+const ON_ANY_DATABASE: [Mishap; 4] = [
+    Mishap::CancelledBegin,
+    Mishap::FailedBegin,
+    Mishap::Sent("ROLLBACK"),
+    Mishap::Sent("ROLLBACK; BEGIN"),
+];
+
+/// A job that writes, has the mishap, and writes on through `$again`, as if nothing had happened.
+macro_rules! carry_on {
+    ($ledger:expr, $database:ty, $mishap:expr, |$tx:ident, $db:ident| $again:expr) => {{
+        let work = async |operation: Operation| {
+            let mut $tx = operation.tx::<$database>().unwrap();
+            let $db = $tx.connection().await.unwrap();
+            raw_sql(FIRST).execute(&mut *$db).await.unwrap();
+            match $mishap {
+                Mishap::CancelledBegin => while $db.begin().now_or_never().is_some() {},
+                Mishap::FailedBegin => {
+                    raw_sql(FIRST).execute(&mut *$db).await.unwrap_err();
+                    drop($db.begin().await);
+                    $db.begin_with("BEGIN").await.unwrap_err();
+                }
+                Mishap::Sent(sql) => drop(raw_sql(sql).execute(&mut *$db).await),
+            }
+            for _ in 0..4 {
+                raw_sql(LATER).execute($again).await.ok();
+                if let Ok(mut nested) = $again.begin().await {
+                    raw_sql(NESTED).execute(&mut *nested).await.ok();
+                    nested.commit().await.ok();
+                }
+            }
+            Ok::<_, ()>(())
+        };
+        let ran = Idempotency::new($ledger.store()).job("mishap").run("k", &(), work).await;
+        let has_failed = matches!(ran, Err(RunError::Idempotency(Error::CommitFailed(_))));
+        assert_eq!((has_failed, $ledger.rows().await), (true, vec![]), "{:?}", $mishap);
+    }};
+}
+
+/// With one connection, so that the next user gets whatever was left on it.
+async fn sqlite() -> Ledger {
+    let file = SqliteFile::default();
+    SqliteStore::connect(&file.url).await.unwrap();
+    let pool = SqlitePoolOptions::new().max_connections(1).connect(&file.url).await.unwrap();
+    Ledger::Sqlite(SqliteStore::from_pool(pool), file).with_table().await
+}
+
+async fn postgres(url: &str) -> (Ledger, PgPool) {
+    let pool = PgPoolOptions::new().max_connections(1).connect(url).await.unwrap();
+    (Ledger::Postgres(PostgresStore::from_pool(pool.clone())).with_table().await, pool)
+}
+
+/// The pool's own write commits, as another connection can see.
+async fn assert_commits_by_itself(ledger: &Ledger) {
+    let Ledger::Sqlite(_, file) = ledger else { unreachable!() };
+    ledger.execute("INSERT INTO ledger VALUES (2, 9)").await;
+    let mut other = sqlx::SqliteConnection::connect(&file.url).await.unwrap();
+    let deleted = raw_sql("DELETE FROM ledger WHERE receipt = 9").execute(&mut other).await;
+    assert_eq!(deleted.unwrap().rows_affected(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_sqlite_nothing_commits_and_the_connection_is_none_the_worse() {
+    let ledger = sqlite().await;
+    for mishap in ON_ANY_DATABASE.into_iter().chain(["COMMIT", "END"].map(Mishap::Sent)) {
+        carry_on!(ledger, sqlx::Sqlite, mishap, |tx, db| &mut *db);
+        assert_commits_by_itself(&ledger).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_sqlite_a_leaked_savepoint_ends_with_the_transaction() {
+    for (result, rows) in [(Ok(()), 1), (Err(()), 0)] {
+        let ledger = sqlite().await;
+        let work = async |operation: Operation| {
+            let mut tx = operation.tx::<sqlx::Sqlite>().unwrap();
+            let mut nested = tx.connection().await.unwrap().begin().await.unwrap();
+            raw_sql(FIRST).execute(&mut *nested).await.unwrap();
+            std::mem::forget(nested);
+            result
+        };
+        let ran = Idempotency::new(ledger.store()).job("leak").run("k", &(), work).await;
+        assert_commits_by_itself(&ledger).await;
+        assert_eq!((ran.is_ok(), ledger.count().await), (result.is_ok(), rows));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql"]
+async fn on_postgres_nothing_commits() {
+    let (ledger, _) = postgres(&Postgres::shared().database()).await;
+    for mishap in ON_ANY_DATABASE.into_iter().chain([Mishap::Sent("ROLLBACK AND CHAIN")]) {
+        carry_on!(ledger, sqlx::Postgres, mishap, |tx, db| &mut *db);
+        ledger.execute("DELETE FROM ledger").await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql"]
+async fn on_postgres_every_ending_gives_the_connection_back_as_it_was() {
+    let (ledger, pool) = postgres(&Postgres::shared().database()).await;
+    ledger.execute("CREATE TABLE twins (n int UNIQUE INITIALLY DEFERRED)").await;
+    let state = async || {
+        let sql = "SELECT pg_backend_pid() || string_agg(name || setting || source, ' ') \
+                   FROM pg_settings WHERE name NOT LIKE 'transaction%'";
+        raw_sql(sql).fetch_one(&pool).await.unwrap().get::<String, _>(0)
+    };
+    let before = state().await;
+    for sql in ["SELECT 1", "SELECT 1 / 0", "ROLLBACK", "INSERT INTO twins VALUES (1), (1)"] {
+        for result in [Err(()), Ok(())] {
+            let work = async |operation: Operation| {
+                let mut tx = operation.tx::<sqlx::Postgres>().unwrap();
+                raw_sql(sql).execute(tx.connection().await.unwrap()).await.ok();
+                result
+            };
+            Idempotency::new(ledger.store()).job("end").run(sql, &(), work).await.ok();
+            assert_eq!(state().await, before, "{sql}, {result:?}");
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql and pgbouncer"]
+async fn behind_a_pooler_the_tx_lends_nothing_more_and_no_setting_leaks() {
+    let server = Postgres::shared();
+    let (pooler, url) = (PgBouncer::before(server), server.database());
+    // It looks like sqlx's startup parameter, but is none.
+    let name = url.rsplit('/').next().unwrap();
+    server.run(&[&format!("ALTER DATABASE {name} SET extra_float_digits = 2")]);
+    let (ledger, _) = postgres(&server.through(pooler.port, &url)).await;
+    for mishap in [Mishap::CancelledBegin, Mishap::FailedBegin] {
+        carry_on!(ledger, sqlx::Postgres, mishap, |tx, db| tx.connection().await.unwrap());
+    }
+
+    let others = PgPool::connect(&server.through(pooler.port, &url)).await.unwrap();
+    let work = async |operation: Operation| {
+        let mut tx = operation.tx::<sqlx::Postgres>().unwrap();
+        raw_sql("ROLLBACK").execute(tx.connection().await?).await?;
+        let mut on_every_server_connection = Vec::new();
+        for _ in 0..3 {
+            let mut other = others.begin().await?;
+            raw_sql("DELETE FROM ledger").execute(&mut *other).await.unwrap();
+            on_every_server_connection.push(other);
+        }
+        Ok::<_, sqlx::Error>(())
+    };
+    let ran = Idempotency::new(ledger.store()).job("leak").run("k", &(), work).await;
+    assert!(matches!(ran, Err(RunError::Idempotency(Error::CommitFailed(_)))));
+}
