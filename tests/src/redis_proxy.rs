@@ -3,7 +3,7 @@
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
     net::SocketAddr,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use tokio::{
@@ -21,6 +21,7 @@ pub struct RedisProxy {
     address: SocketAddr,
     servers: Arc<Mutex<Vec<u16>>>,
     stalls: watch::Sender<Rule>,
+    info: Arc<OnceLock<&'static str>>,
     _listener: JoinSet<()>,
 }
 
@@ -32,12 +33,20 @@ impl RedisProxy {
             (listener.local_addr().unwrap(), Arc::new(Mutex::new(ports.to_vec())));
         let (stalls, rule) = watch::channel::<Rule>(|_| false);
         let (ports, mut task) = (Arc::clone(&servers), JoinSet::new());
+        let info = Arc::new(OnceLock::new());
+        let shared_info = Arc::clone(&info);
         task.spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(relay(client, ports.lock().unwrap().clone(), refused, rule.clone()));
+                tokio::spawn(relay(
+                    client,
+                    ports.lock().unwrap().clone(),
+                    refused,
+                    Arc::clone(&shared_info),
+                    rule.clone(),
+                ));
             }
         });
-        Self { address, servers, stalls, _listener: task }
+        Self { address, servers, stalls, info, _listener: task }
     }
 
     pub fn url(&self) -> String {
@@ -47,6 +56,11 @@ impl RedisProxy {
     /// Only new connections follow, as after a change in DNS.
     pub fn point_at(&self, port: u16) {
         *self.servers.lock().unwrap() = vec![port];
+    }
+
+    /// Answers `INFO` itself, as a server of another version would.
+    pub fn answer_info(&self, report: &'static str) {
+        self.info.set(report).unwrap();
     }
 
     /// What `rule` picks waits, with all that follows on its connection, for another rule.
@@ -59,6 +73,7 @@ async fn relay(
     client: TcpStream,
     ports: Vec<u16>,
     refused: &[&str],
+    info: Arc<OnceLock<&str>>,
     mut stalls: watch::Receiver<Rule>,
 ) -> Option<()> {
     client.set_nodelay(true).ok()?;
@@ -71,6 +86,10 @@ async fn relay(
         let name = str::from_utf8(&words[0]).unwrap();
         if refused.contains(&name) {
             client.write_all(b"-ERR unsupported command\r\n").await.ok()?;
+            continue;
+        }
+        if let ("INFO", Some(report)) = (name, info.get()) {
+            client.write_all(format!("${}\r\n{report}\r\n", report.len()).as_bytes()).await.ok()?;
             continue;
         }
         let place = match name {

@@ -31,7 +31,8 @@ impl AnyStore {
     }
 
     /// As [`connect`](Self::connect), for a tool that must find the store that a service uses. It
-    /// creates no file and no table.
+    /// creates no file and no table. It also connects to a Redis that `connect` refuses, so that
+    /// `doctor` can report why, but claims no key there.
     ///
     /// # Errors
     ///

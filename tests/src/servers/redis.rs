@@ -4,6 +4,7 @@
 use std::{
     io::{Read, Write},
     net::{TcpListener, TcpStream},
+    ops::Range,
     path::PathBuf,
     process::{Command, Stdio},
 };
@@ -19,6 +20,12 @@ pub struct Redis {
     is_sentinel: bool,
     has_tls: bool,
     folder: TempDir,
+}
+
+/// A cluster's node also listens 10,000 above its port, which Redis 6 cannot change.
+fn node_port() -> u16 {
+    let mut ports = std::iter::repeat_with(free_port).map(|bus| bus - 10_000);
+    ports.find(|port| *port > 1024 && TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
 impl Redis {
@@ -64,20 +71,52 @@ impl Redis {
         let node = Self::start_node(&format!(
             "cluster-announce-ip 127.0.0.1\ncluster-announce-port {announced_port}"
         ));
-        let slots: Vec<_> = (0..16_384).map(|slot| slot.to_string()).collect();
-        node.cli(&format!("CLUSTER ADDSLOTS {}", slots.join(" ")));
+        node.add_slots(0..16_384);
         wait_until("the cluster is up", || node.cli("CLUSTER INFO").contains("cluster_state:ok"));
         node
     }
 
-    /// A node also listens 10,000 above its port, which Redis 6 cannot change.
+    /// Each node announces 127.0.0.1, and its certificate has only its own one of `names`. Also
+    /// returns the first node's port for TLS, and the certificate that a client must trust.
+    pub fn start_cluster_with_tls(names: [&str; 2]) -> ([Self; 2], u16, PathBuf) {
+        let folders = [folder(), folder()];
+        let root = certificates(folders[0].path());
+        let (mut folders, mut tls_ports) = (folders.into_iter(), Vec::new());
+        let nodes = names.map(|name| {
+            let (folder, tls_port) = (folders.next().unwrap(), node_port());
+            let request = format!(
+                "req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=node \
+                 -keyout node.key -out node.crt -addext subjectAltName=DNS:{name} -addext basicConstraints=CA:FALSE"
+            );
+            let mut openssl = Command::new("openssl");
+            openssl.current_dir(folder.path()).args(request.split_whitespace());
+            output_of(openssl.arg("-CA").arg(&root).arg("-CAkey").arg(root.with_extension("key")));
+            tls_ports.push(tls_port);
+            let settings = format!(
+                "save \"\"\ncluster-enabled yes\ntls-cluster yes\ntls-port {tls_port}\ntls-auth-clients no\n\
+                 tls-cert-file node.crt\ntls-key-file node.key\ntls-ca-cert-file {}",
+                root.display()
+            );
+            Self::start_in(folder, free_port(), &settings)
+        });
+        nodes[0].add_slots(0..8192);
+        nodes[1].add_slots(8192..16_384);
+        nodes[0].cli(&format!("CLUSTER MEET 127.0.0.1 {}", tls_ports[1]));
+        wait_until("the cluster is up", || {
+            nodes.iter().all(|node| node.cli("CLUSTER INFO").contains("cluster_state:ok"))
+        });
+        (nodes, tls_ports[0], root)
+    }
+
+    fn add_slots(&self, slots: Range<u16>) {
+        let slots: Vec<_> = slots.map(|slot| slot.to_string()).collect();
+        self.cli(&format!("CLUSTER ADDSLOTS {}", slots.join(" ")));
+    }
+
     fn start_node(settings: &str) -> Self {
-        let port = std::iter::repeat_with(free_port)
-            .map(|bus| bus - 10_000)
-            .find(|port| *port > 1024 && TcpListener::bind(("127.0.0.1", *port)).is_ok());
         Self::start_in(
             folder(),
-            port.unwrap(),
+            node_port(),
             &format!("save \"\"\ncluster-enabled yes\n{settings}"),
         )
     }
@@ -100,19 +139,31 @@ impl Redis {
     /// A primary, its replica, and a sentinel that knows them as `main`.
     pub fn start_with_sentinel() -> [Self; 3] {
         let primary = Self::start("repl-diskless-sync-delay 0");
-        let replica = Self::start(&format!("replicaof 127.0.0.1 {}", primary.port));
+        let replica = primary.start_replica("");
+        let sentinel = primary.start_sentinel(1);
+        [primary, replica, sentinel]
+    }
+
+    pub fn start_replica(&self, settings: &str) -> Self {
+        let replica = Self::start(&format!("replicaof 127.0.0.1 {}\n{settings}", self.port));
         wait_until("the replica has synced", || {
             replica.cli("INFO replication").contains("master_link_status:up")
         });
+        replica
+    }
+
+    /// It knows this primary as `main`, and that many replicas.
+    pub fn start_sentinel(&self, replicas: usize) -> Self {
         let settings = format!(
             "sentinel monitor main 127.0.0.1 {} 1\nsentinel down-after-milliseconds main 2000\nsentinel failover-timeout main 5000",
-            primary.port
+            self.port
         );
         let sentinel = Self::start_in(folder(), free_port(), &settings);
-        wait_until("the sentinel knows the replica", || {
-            sentinel.cli("SENTINEL REPLICAS main").contains("master-link-status\nok")
+        wait_until("the sentinel knows the replicas", || {
+            sentinel.cli("SENTINEL REPLICAS main").matches("master-link-status\nok").count()
+                == replicas
         });
-        [primary, replica, sentinel]
+        sentinel
     }
 
     fn start_in(folder: TempDir, port: u16, settings: &str) -> Self {

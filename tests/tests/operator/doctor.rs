@@ -85,11 +85,28 @@ async fn redis() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn eviction_is_an_error_where_a_service_would_be_refused() {
+    let server = Redis::start("appendonly yes\nappendfsync always\nmaxmemory-policy allkeys-lru");
+    let accepting = format!("{}?idem_accept_eviction=true", server.url());
+    assert_eq!(complaints(&findings_at(&server.url()).await), "eviction");
+    server.cli("CONFIG SET maxmemory 1gb");
+    assert_eq!(complaints(&findings_at(&server.url()).await), "writable! eviction!");
+    assert_eq!(complaints(&findings_at(&accepting).await), "eviction");
+    server.cli("ACL SETUSER default -info");
+    assert_eq!(complaints(&findings_at(&server.url()).await), "writable! eviction! listing");
+    assert_eq!(complaints(&findings_at(&accepting).await), "eviction listing");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn each_node_of_a_cluster() {
     let site = Site::cluster();
     site.nodes[2].cli("CONFIG SET maxmemory-policy volatile-lru");
+    site.nodes[2].cli("CONFIG SET maxmemory 1gb");
     let findings = findings_at(&site.url).await;
-    assert_eq!(complaints(&findings).replace("durability", "").trim(), "eviction!");
+    // The test record is refused if it falls to that node.
+    let complaints = complaints(&findings).replace("durability", "").replace("writable!", "");
+    assert_eq!(complaints.trim(), "eviction!");
     let details = Vec::from_iter(findings.iter().map(|finding| &*finding.detail)).join("\n");
     assert!(details.contains("a cluster of 3 primaries"), "{details}");
     assert!(details.contains(&format!("{} has the policy", site.nodes[2].address())), "{details}");

@@ -30,6 +30,8 @@ async fn a_wrong_url() {
         ("redis://:hush@localhost/first", "Redis URL is not valid"),
         ("redis+sentinel://:hush@localhost", "name the monitored service"),
         ("redis+sentinel://localhost/main?password=hush", "sentinel_password"),
+        ("redis://:hush@localhost?idem_accept_eviction=yes", "`true` or `false`"),
+        ("redis+cluster://:hush@localhost?idem_accept_evictions=true", "`idem_accept_eviction`"),
         ("sqlite::memory:", "use `memory:`"),
         ("sqlite://a.db?mode=sideways", "SQLite URL is not valid"),
         (&missing_folder, "folder.db"),

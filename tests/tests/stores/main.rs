@@ -6,6 +6,8 @@ mod fixtures;
 mod postgres;
 mod processes;
 mod redis;
+mod redis_failovers;
+mod redis_fitness;
 mod redis_topologies;
 mod redis_troubles;
 mod released;

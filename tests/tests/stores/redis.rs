@@ -3,9 +3,7 @@
 use futures_util::future::join_all;
 use idem_runtime::{RedisStore, store::conformance::check};
 use idem_tests::{
-    eventually,
-    logs::Logs,
-    post,
+    eventually, post,
     process::Signal,
     proxy::{Proxy, contains},
     rig::{Rig, order},
@@ -56,6 +54,9 @@ async fn the_documented_commands_are_enough() {
 
     server.cli(&format!("ACL SETUSER limited on >secret ~idem* {RELEASED_COMMANDS}"));
     let url = format!("redis://limited:secret@{}", server.address());
+    let without_info = RedisStore::connect(&url).await.unwrap_err().to_string();
+    assert!(without_info.contains("`+info`"), "{without_info}");
+    server.cli("ACL SETUSER limited +info");
     let without_listing = check(connect(&url).await).await.unwrap_err().to_string();
     let mut failures = without_listing.lines().skip(1);
     assert!(failures.all(|failure| failure.contains("`SCAN`")), "{without_listing}");
@@ -201,14 +202,14 @@ async fn a_replay_runs_no_script_and_writes_nothing() {
         .filter_map(|line| line.strip_prefix("cmdstat_")?.split(',').next())
         .collect();
     commands.sort_unstable();
-    commands.retain(|command| !command.starts_with("config"));
+    commands.retain(|command| !command.starts_with("config") && !command.starts_with("info"));
     assert_eq!(commands, ["getrange:calls=1", "set:calls=1"]);
     assert_eq!(writes(), writes_before);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs redis-server"]
-async fn no_handler_starts_once_scripts_have_been_refused() {
+async fn no_key_is_claimed_after_the_store_has_seen_a_script_refused() {
     let server = Redis::start("");
     let rig = rig(connect(&server.url()).await);
     server.cli("ACL SETUSER default -@scripting");
@@ -249,27 +250,4 @@ async fn a_full_server_replays_and_a_foreign_value_fails_only_its_key() {
     replies[0].assert_error(503, "store_unavailable");
     replies[1].assert_error(503, "store_unavailable");
     replies[2].assert_replays(&first);
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn it_warns_of_an_eviction_policy() {
-    let logs = Logs::capture();
-    connect(&Redis::start("").url()).await;
-    assert!(!logs.text().contains("noeviction"));
-    connect(&Redis::start("maxmemory-policy volatile-ttl\nrename-command CONFIG \"\"").url()).await;
-    assert!(logs.text().contains("volatile-ttl") && logs.text().contains("noeviction"));
-
-    let cluster = Redis::start_cluster();
-    cluster[2].cli("CONFIG SET maxmemory-policy allkeys-lru");
-    connect(&cluster[0].url()).await;
-    assert!(logs.text().contains("allkeys-lru"));
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn it_warns_when_the_eviction_policy_is_unknown() {
-    let logs = Logs::capture();
-    connect(&Redis::start("rename-command INFO \"\"").url()).await;
-    assert_eq!(logs.text().matches("the eviction policy is unknown").count(), 1);
 }

@@ -1,6 +1,6 @@
 //! Redis behind a proxy, in a Cluster whose nodes hang or trade slots, and under Sentinel.
 
-use std::{net::TcpListener, time::Instant};
+use std::{net::TcpListener, path::Path, process::Command, time::Instant};
 
 use futures_util::future::join_all;
 use idem_runtime::{Idempotency, RedisStore, store::conformance::check};
@@ -8,16 +8,20 @@ use idem_tests::{
     Reply,
     client::Outgoing,
     eventually,
-    process::Signal,
+    node::NodeSettings,
+    post,
+    process::{Signal, free_port},
     redis_proxy::RedisProxy,
     rig::{Door, Rig, order},
     seconds,
     servers::Redis,
 };
 use redis::Client;
+use tempfile::TempDir;
 use tokio::{runtime::Runtime, time::sleep};
 
 use crate::{
+    nodes,
     redis::{connect, until_it_runs},
     rig,
 };
@@ -31,8 +35,10 @@ async fn send_all(rig: &Rig, name: &str, keys: impl Iterator<Item = usize>) -> V
 }
 
 async fn each_key_runs_once(url: &str, servers: &[Redis]) {
-    let by_client = RedisStore::from_client(Client::open(url).unwrap());
-    for (name, store) in [("client", by_client), ("url", connect(url).await)] {
+    // Some of the proxies hide the policy.
+    let by_client = RedisStore::from_client(Client::open(url).unwrap()).accept_eviction();
+    let by_url = connect(&format!("{url}?idem_accept_eviction=true")).await;
+    for (name, store) in [("client", by_client), ("url", by_url)] {
         let rig = patient(store);
         let first = send_all(&rig, name, 0..200).await;
         first.iter().for_each(|reply| _ = reply.assert_ran(201));
@@ -160,10 +166,74 @@ async fn a_key_runs_once_while_its_slot_moves() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs redis-server"]
-async fn a_cluster_conforms_for_a_user_who_may_not_run_info() {
+async fn a_cluster_conforms_but_for_listing_for_a_user_who_may_not_run_info() {
     let cluster = Redis::start_cluster();
     cluster.iter().for_each(|node| _ = node.cli("ACL SETUSER default -info"));
-    check(connect(&cluster[0].url()).await).await.unwrap();
+    let store = connect(&format!("{}?idem_accept_eviction=true", cluster[0].url())).await;
+    let failures = check(store).await.unwrap_err().to_string();
+    assert!(failures.lines().skip(1).all(|failure| failure.contains("`INFO`")), "{failures}");
+}
+
+/// Why the `node` program does not start.
+fn refusal(url: &str, root: &Path) -> String {
+    let mut node = Command::new(env!("CARGO_BIN_EXE_node"));
+    // With no journal to open, it also ends if it does connect.
+    node.args(["127.0.0.1:0", url, "", "2000", "2000"]).env("SSL_CERT_FILE", root);
+    String::from_utf8(node.output().unwrap().stderr).unwrap()
+}
+
+async fn assert_serves_every_key(url: String, root: &Path) {
+    let folder = TempDir::new().unwrap();
+    let node = NodeSettings { trusted_root: Some(root.into()), ..nodes(&url, &folder) }.start();
+    for key in 0..30 {
+        post("/work").key(format!("{url}/{key}")).send_to(node.address).await.assert_ran(200);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn a_tls_cluster_is_verified_by_the_urls_host() {
+    let (_cluster, port, root) = Redis::start_cluster_with_tls(["localhost"; 2]);
+    for scheme in ["rediss", "rediss+cluster"] {
+        assert_serves_every_key(format!("{scheme}://localhost:{port}"), &root).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn a_tls_cluster_is_verified_by_announced_host_names_or_refused() {
+    let (cluster, port, root) = Redis::start_cluster_with_tls(["localhost", "second.localhost"]);
+    let urls = ["rediss", "rediss+cluster"].map(|scheme| format!("{scheme}://localhost:{port}"));
+    for url in &urls {
+        let error = refusal(url, &root);
+        assert!(error.contains("`cluster-announce-hostname`"), "{error}");
+    }
+    let announced = cluster[1].cli("CONFIG SET cluster-announce-hostname second.localhost");
+    assert_eq!(announced.trim(), "OK", "host names need Redis 7");
+    let is_known = async || cluster[0].cli("CLUSTER SLOTS").contains("second").then_some(());
+    eventually("the name has spread", is_known).await;
+    for url in urls {
+        assert_serves_every_key(url, &root).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn a_cluster_whose_announced_addresses_lead_nowhere_is_refused() {
+    let (cluster, nowhere) = (Redis::start_cluster(), free_port().to_string());
+    cluster
+        .iter()
+        .for_each(|node| _ = node.cli(&format!("CONFIG SET cluster-announce-port {nowhere}")));
+    let is_known = async || {
+        (cluster[0].cli("CLUSTER SLOTS").lines().filter(|line| *line == nowhere).count() == 3)
+            .then_some(())
+    };
+    eventually("the ports have spread", is_known).await;
+    for scheme in ["redis", "redis+cluster"] {
+        let error =
+            RedisStore::connect(&format!("{scheme}://{}", cluster[0].address())).await.unwrap_err();
+        assert!(error.to_string().contains("addresses that they announce"), "{error}");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -37,7 +37,7 @@ async fn assert_stays_held(rival: &Rig, key: &str) {
 async fn a_full_server_runs_no_new_key_and_finishes_the_running_ones() {
     for commands in ["+@all", RELEASED_COMMANDS] {
         let server = Redis::start("");
-        server.cli(&format!("ACL SETUSER limited on >secret ~* {commands}"));
+        server.cli(&format!("ACL SETUSER limited on >secret ~* {commands} +info"));
         let url = format!("redis://limited:secret@{}", server.address());
         let rig = rig_at(&url, |idem| idem.lock_ttl(seconds(2))).await;
         let done = rig.send(&order("done")).await;

@@ -4,7 +4,7 @@ use std::{io, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, Pipeline, RedisError, RedisResult, Value,
+    AsyncConnectionConfig, Client, Cmd, ErrorKind, Pipeline, RedisError, RedisResult, Value,
     aio::ConnectionLike,
 };
 
@@ -47,10 +47,19 @@ fn or_error(reply: Value) -> RedisResult<Value> {
 }
 
 /// With no timeout of its own: its users decide how long to wait.
+pub(super) fn config() -> AsyncConnectionConfig {
+    AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None)
+}
+
 pub(super) async fn open(client: &Client) -> RedisResult<Arc<dyn Connection>> {
-    let config =
-        AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-    Ok(Arc::new(client.get_multiplexed_async_connection_with_config(&config).await?))
+    open_with(client, &config()).await
+}
+
+pub(super) async fn open_with(
+    client: &Client,
+    config: &AsyncConnectionConfig,
+) -> RedisResult<Arc<dyn Connection>> {
+    Ok(Arc::new(client.get_multiplexed_async_connection_with_config(config).await?))
 }
 
 pub(super) async fn within<T>(
@@ -60,6 +69,10 @@ pub(super) async fn within<T>(
     tokio::time::timeout(limit, attempt).await.unwrap_or_else(|_| {
         Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {limit:?}")).into())
     })
+}
+
+pub(super) fn no_reply() -> RedisResult<Value> {
+    Err((ErrorKind::Client, "the call was given up before Redis answered").into())
 }
 
 pub(super) fn is_broken(error: &RedisError) -> bool {

@@ -6,19 +6,21 @@ use redis::InfoDict;
 
 use super::{
     connection::is_broken,
+    fitness::{Flaw, Tolerance},
     primaries::{Primaries, Primary},
 };
 use crate::store::Finding;
 
 const SLOTS: usize = 16_384;
 
-pub(super) async fn findings(primaries: &Primaries<'_>) -> Vec<Finding> {
+pub(super) async fn findings(primaries: &Primaries<'_>, tolerance: &Tolerance) -> Vec<Finding> {
     let mut findings = vec![sharding(primaries)];
     for server in &primaries.servers {
         let name = server.name();
         match server.ask(&["INFO"]).await.and_then(|report| Ok(redis::from_redis_value(report)?)) {
             Ok(info) => {
-                findings.extend([eviction(&name, &info), durability(server, &info).await]);
+                findings.extend(version(&name, &info));
+findings.extend([eviction(&name, &info, tolerance), durability(server, &info).await]);
                 findings.extend(memory(&name, &info).into_iter().chain(replication(&name, &info)));
             }
             Err(error) if is_broken(&error) => findings.push(Finding::error(
@@ -26,10 +28,10 @@ pub(super) async fn findings(primaries: &Primaries<'_>) -> Vec<Finding> {
                 format!("{name} does not answer: {error}"),
                 "start it, or open the network to the address that it announces",
             )),
-            Err(error) => findings.push(Finding::warning(
-                "eviction",
+            Err(error) => findings.push(eviction_risk(
+tolerance,
                 format!("{name} refuses `INFO`, so its settings are unknown: {error}"),
-                "allow `+info`, or make sure yourself of `maxmemory-policy noeviction` and `appendonly yes`",
+                "allow `+info`, or make sure yourself of `maxmemory-policy noeviction` and `appendonly yes` and add `idem_accept_eviction=true` to the URL",
             )),
         }
     }
@@ -51,18 +53,42 @@ fn sharding(Primaries { servers, shards }: &Primaries<'_>) -> Finding {
     }
 }
 
-fn eviction(name: &str, info: &InfoDict) -> Finding {
+fn version(name: &str, info: &InfoDict) -> Option<Finding> {
+    let flaw = Flaw::of_version(info)?;
+    Some(Finding::error("version", format!("{name} is too old: {flaw}"), "upgrade it"))
+}
+
+fn eviction(name: &str, info: &InfoDict, tolerance: &Tolerance) -> Finding {
     const FIX: &str = "CONFIG SET maxmemory-policy noeviction, and the same in its configuration";
-    match info.get::<String>("maxmemory_policy").as_deref() {
-        Some("noeviction") => Finding::ok("eviction", format!("{name} evicts nothing")),
-        Some(policy) => Finding::error(
+    match (info.get::<String>("maxmemory_policy").as_deref(), Flaw::of_memory(info)) {
+        (Some("noeviction"), _) => Finding::ok("eviction", format!("{name} evicts nothing")),
+        (Some(policy), None) => Finding::warning(
             "eviction",
+            format!(
+                "{name} has the policy `{policy}`, so it will be refused once it has `maxmemory`"
+            ),
+            FIX,
+        ),
+        (Some(policy), Some(_)) => eviction_risk(
+            tolerance,
             format!(
                 "{name} has the policy `{policy}`, so when it is full it drops records, and their requests run again"
             ),
             FIX,
         ),
-        None => Finding::warning("eviction", format!("{name} does not tell its policy"), FIX),
+        (None, _) => eviction_risk(
+            tolerance,
+            format!("{name} does not tell its policy"),
+            "make sure yourself of `maxmemory-policy noeviction`, and add `idem_accept_eviction=true` to the URL",
+        ),
+    }
+}
+
+/// An error where the store refuses the server for it.
+fn eviction_risk(tolerance: &Tolerance, detail: String, fix: &'static str) -> Finding {
+    match tolerance.accepts_eviction() {
+        true => Finding::warning("eviction", detail, fix),
+        false => Finding::error("eviction", detail, fix),
     }
 }
 

@@ -15,7 +15,7 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
-use redis::{Client, ConnectionAddr, Pipeline, RedisResult, Value, cluster::ClusterClient};
+use redis::{ConnectionAddr, Pipeline, RedisResult, Value, cluster::ClusterClient};
 use tokio::{
     task::AbortHandle,
     time::{Instant, sleep_until, timeout_at},
@@ -23,9 +23,10 @@ use tokio::{
 
 use super::{
     connection::{self, CONNECTION_TIMEOUT, Connection, within},
+    destination::Destination,
+    fitness::{Fitness, Tolerance},
     quick_claim::QuickClaims,
     sentinel::Sentinels,
-    server_info::EvictionCheck,
 };
 use crate::support::lock;
 
@@ -34,7 +35,7 @@ const SHORTEST_LIFE: Duration = Duration::from_millis(50);
 const PAUSE_WHILE_SILENT: Duration = Duration::from_millis(250);
 
 pub(super) enum Source {
-    Address(Box<Client>),
+    Address(Box<Destination>),
     Sentinels(Arc<Sentinels>),
     /// The service's, in which redis-rs routes each call.
     Cluster(Box<ClusterClient>),
@@ -45,7 +46,7 @@ pub(super) enum Source {
 /// Where a server's links lead.
 pub(super) struct Endpoint {
     source: Source,
-    eviction: Arc<EvictionCheck>,
+    tolerance: Tolerance,
     /// Grows when one link finds a replica, so that the others leave it too.
     generation: AtomicU64,
     /// Its cluster has given its slots to others, so no call should wait for it.
@@ -54,10 +55,10 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn new(source: Source, eviction: Arc<EvictionCheck>) -> Arc<Self> {
+    pub(super) fn new(source: Source, tolerance: Tolerance) -> Arc<Self> {
         Arc::new(Self {
             source,
-            eviction,
+            tolerance,
             generation: 0.into(),
             is_deposed: false.into(),
             quick_claims: QuickClaims::default(),
@@ -67,19 +68,19 @@ impl Endpoint {
     async fn open(&self) -> RedisResult<Session> {
         let generation = self.generation.load(Relaxed);
         let (connection, primary): (Arc<dyn Connection>, _) = match &self.source {
-            Source::Address(client) => (connection::open(client).await?, None),
+            Source::Address(destination) => (destination.open().await?, None),
             Source::Sentinels(sentinels) => {
-                let primary = sentinels.find_primary().await?;
-                let address = primary.get_connection_info().addr().clone();
-                (connection::open(&primary).await?, Some(address))
+                let (connection, address) = sentinels.open_primary().await?;
+                (connection, Some(address))
             }
             Source::Cluster(client) => (Arc::new(client.get_async_connection().await?), None),
             Source::Given(connection) => (Arc::clone(connection), None),
         };
         // This also shows that the server answers: a frozen one still accepts connections.
-        self.eviction.run(&*connection).await?;
+        let fitness = Fitness::of(Arc::clone(&connection), self.tolerance.clone()).await?;
         Ok(Session {
             connection,
+            fitness,
             primary,
             generation,
             opened: Instant::now(),
@@ -101,6 +102,7 @@ impl Endpoint {
 
 pub(super) struct Session {
     pub(super) connection: Arc<dyn Connection>,
+    pub(super) fitness: Fitness,
     primary: Option<ConnectionAddr>,
     generation: u64,
     opened: Instant,

@@ -5,7 +5,7 @@ use redis::RedisResult;
 
 use super::{
     RedisStore, Way,
-    primaries::Primaries,
+    primaries::{Primaries, Primary},
     script::{self, Action},
 };
 use crate::{
@@ -16,21 +16,30 @@ use crate::{
 /// They queue with requests' calls, so few at a time.
 const READS_AT_ONCE: usize = 64;
 
-#[derive(Default)]
+/// A cursor of `SCAN` means nothing to another process, which would skip keys without an error.
+#[derive(Clone, Copy)]
 struct Cursor {
-    layout: Option<u64>,
-    server: u64,
+    is_cluster: bool,
+    /// That of the primaries when the listing began.
+    incarnation: u64,
+    server: usize,
     scan: u64,
 }
 
 impl Cursor {
     fn parse(text: &str) -> Option<Self> {
-        let mut numbers = text.split(':').map(|number| number.parse().ok());
+        let mut fields = text.split(':');
         Some(Self {
-            layout: Some(numbers.next()??),
-            server: numbers.next()??,
-            scan: numbers.next()??,
+            is_cluster: fields.next()?.parse().ok()?,
+            incarnation: fields.next()?.parse().ok()?,
+            server: fields.next()?.parse().ok()?,
+            scan: fields.next()?.parse().ok()?,
         })
+    }
+
+    fn text(self) -> String {
+        let Self { is_cluster, incarnation, server, scan } = self;
+        format!("{is_cluster}:{incarnation}:{server}:{scan}")
     }
 }
 
@@ -42,16 +51,57 @@ impl RedisStore {
         }
     }
 
+    /// The last page is empty. It shows that the servers also outlasted what the caller did with
+    /// the one before, since a restart can bring deleted records back.
     pub(super) async fn page(&self, query: &Query) -> Result<Page, StoreError> {
-        let (keys, next) = match query.only_key() {
-            Some(key) => (vec![key], None),
-            None => self.scan(query).await?,
+        if let Some(key) = query.only_key() {
+            return Ok(Page::new(self.peek_all(vec![key], query).await?, None));
+        }
+        let (primaries, cursor) = self.resume(query).await?;
+        let page = match primaries.servers.get(cursor.server) {
+            Some(server) => {
+                let (scan, keys) = scan(server, cursor.scan, query).await?;
+                let next =
+                    Cursor { server: cursor.server + usize::from(scan == 0), scan, ..cursor };
+                Page::new(self.peek_all(keys, query).await?, Some(next.text()))
+            }
+            None => Page::new(Vec::new(), None),
         };
+        if incarnation(&primaries).await? != cursor.incarnation {
+            return Err(StoreError::new(
+                "Redis has restarted or failed over, or its slots have moved since the listing began, so it could miss records: start again",
+            ));
+        }
+        Ok(page)
+    }
+
+    async fn resume(&self, query: &Query) -> Result<(Primaries<'_>, Cursor), StoreError> {
+        let Some(text) = &query.cursor else {
+            let primaries = self.primaries().await.map_err(StoreError::new)?;
+            let (is_cluster, incarnation) =
+                (!primaries.shards.is_empty(), incarnation(&primaries).await?);
+            return Ok((primaries, Cursor { is_cluster, incarnation, server: 0, scan: 0 }));
+        };
+        let cursor =
+            Cursor::parse(text).ok_or_else(|| StoreError::new("the cursor is not this store's"))?;
+        let primaries = match &self.0.way {
+            _ if cursor.is_cluster => self.primaries().await.map_err(StoreError::new)?,
+            Way::Routed(router) => Primaries::only(router.entrance()),
+            Way::Direct(server) => Primaries::only(server),
+        };
+        Ok((primaries, cursor))
+    }
+
+    async fn peek_all(
+        &self,
+        keys: Vec<StorageKey>,
+        query: &Query,
+    ) -> Result<Vec<Listed>, StoreError> {
         let only_in_progress = query.among == Among::InProgress;
         let reads = keys.into_iter().map(|key| self.peek(key, only_in_progress));
         let found: Vec<_> =
             stream::iter(Vec::from_iter(reads)).buffered(READS_AT_ONCE).try_collect().await?;
-        Ok(Page::new(found.into_iter().flatten().collect(), next))
+        Ok(found.into_iter().flatten().collect())
     }
 
     async fn peek(
@@ -62,30 +112,23 @@ impl RedisStore {
         let reply = self.send(&key, Action::Peek { only_in_progress }).await?;
         Ok(script::peeked(reply).map(|(record, expires_in)| Listed::new(key, record, expires_in)))
     }
+}
 
-    async fn scan(&self, query: &Query) -> Result<(Vec<StorageKey>, Option<String>), StoreError> {
-        let cursor = query.cursor.as_deref().map_or(Some(Cursor::default()), Cursor::parse);
-        let cursor = cursor.ok_or_else(|| StoreError::new("the cursor is not this store's"))?;
-        let primaries = match (cursor.layout, &self.0.way) {
-            (Some(0), Way::Routed(router)) => Primaries::only(router.entrance()),
-            (Some(0), Way::Direct(server)) => Primaries::only(server),
-            _ => self.primaries().await.map_err(StoreError::new)?,
-        };
-        let layout = primaries.layout();
-        let server = primaries.servers.get(cursor.server as usize);
-        let server = server.filter(|_| cursor.layout.is_none_or(|before| before == layout)).ok_or_else(|| {
-            StoreError::new("the cluster's slots have moved since the listing began, so it could miss records: start again")
-        })?;
+async fn incarnation(primaries: &Primaries<'_>) -> Result<u64, StoreError> {
+    let context = "`INFO` failed, and without it `SCAN` could miss records unnoticed";
+    primaries.incarnation().await.map_err(|error| StoreError::context(context, error))
+}
 
-        let (from, pattern, count) =
-            (cursor.scan.to_string(), key_pattern(query, "*"), query.limit.to_string());
-        let reply = server.ask(&["SCAN", &from, "MATCH", &pattern, "COUNT", &count]).await;
-        let reply = reply.map_err(|error| StoreError::context("`SCAN` failed", error))?;
-        let (scan, keys): (u64, Vec<Vec<u8>>) =
-            redis::from_redis_value(reply).map_err(StoreError::new)?;
-        let server = cursor.server + u64::from(scan == 0);
-        let next =
-            (server < primaries.servers.len() as u64).then(|| format!("{layout}:{server}:{scan}"));
-        Ok((keys.iter().filter_map(|key| str::from_utf8(key).ok()?.parse().ok()).collect(), next))
-    }
+async fn scan(
+    server: &Primary<'_>,
+    from: u64,
+    query: &Query,
+) -> Result<(u64, Vec<StorageKey>), StoreError> {
+    let (from, pattern, count) =
+        (from.to_string(), key_pattern(query, "*"), query.limit.to_string());
+    let reply = server.ask(&["SCAN", &from, "MATCH", &pattern, "COUNT", &count]).await;
+    let reply = reply.map_err(|error| StoreError::context("`SCAN` failed", error))?;
+    let (next, keys): (u64, Vec<Vec<u8>>) =
+        redis::from_redis_value(reply).map_err(StoreError::new)?;
+    Ok((next, keys.iter().filter_map(|key| str::from_utf8(key).ok()?.parse().ok()).collect()))
 }

@@ -1,7 +1,10 @@
 //! The store in Redis or Valkey.
 
 mod connection;
+mod destination;
 mod doctor;
+mod fitness;
+mod inspection;
 mod link;
 mod listing;
 mod primaries;
@@ -23,13 +26,13 @@ use redis::{
 };
 
 use self::{
+    fitness::Tolerance,
     link::Source,
     router::Router,
-    script::{Action, Call, Lease, Reply},
+    script::{Action, KeyCall, Lease, ScriptReply},
     sentinel::Sentinels,
     server::Server,
-    server_info::EvictionCheck,
-    url::Target,
+    url::{Target, Url},
 };
 use super::{IfMissing, dial, large::LargeReads};
 use crate::store::{
@@ -39,14 +42,15 @@ use crate::store::{
 
 /// Keeps records in Redis or Valkey: one server, a Cluster, or a primary that Sentinel watches.
 ///
-/// The server must have `maxmemory-policy noeviction`, and the store warns if it does not. What
-/// the server loses in a crash or a failover runs again on retry. The store reconnects by itself
-/// after a restart, a timeout or a failover. Cheap to clone.
+/// It needs Redis 5.0 or later, and refuses a server that may [evict](Self::accept_eviction) records.
+/// What the server loses in a crash or a failover runs again on retry. The store reconnects by
+/// itself after a restart, a timeout or a failover. Cheap to clone.
 #[derive(Clone)]
 pub struct RedisStore(Arc<Inner>);
 
 struct Inner {
     way: Way,
+    tolerance: Tolerance,
     large_reads: LargeReads,
 }
 
@@ -68,28 +72,35 @@ impl RedisStore {
     ///
     /// # Errors
     ///
-    /// If the URL is wrong or the server cannot be reached.
+    /// If the URL is wrong, or a server cannot be reached, is too old, or may
+    /// [evict](Self::accept_eviction) records.
     pub async fn connect(url: &str) -> Result<Self, StoreError> {
         Self::connect_to(url, IfMissing::Create).await
     }
 
-    pub(super) async fn connect_to(url: &str, _: IfMissing) -> Result<Self, StoreError> {
-        let target = url::parse(url)
+    pub(super) async fn connect_to(url: &str, if_missing: IfMissing) -> Result<Self, StoreError> {
+        let parsed = url::parse(url)
             .map_err(|error| StoreError::context("the Redis URL is not valid", error))?;
-        dial::first_contact("Redis", url, Self::open(target)).await
+        dial::first_contact("Redis", url, Self::open(parsed, if_missing)).await
     }
 
-    async fn open(target: Target) -> RedisResult<Self> {
-        let store = match target {
+    async fn open(url: Url, if_missing: IfMissing) -> RedisResult<Self> {
+        let store = match url.target {
             Target::Address(client) => Self::from_client(client),
             Target::Cluster { first, others } => {
-                Self::new(Way::Routed(Router::for_cluster(first, others)))
+                Self::new(|tolerance| Way::Routed(Router::for_cluster(first, others, tolerance)))
             }
             Target::Sentinels(client) => Self::from_sentinel(client),
         };
-        match &store.0.way {
-            Way::Routed(router) => router.connect().await?,
-            Way::Direct(server) => server.connect().await?,
+        let store = if url.accepts_eviction { store.accept_eviction() } else { store };
+        // An operator's tool must reach a server to say what is wrong with it. Claims are refused all the same.
+        match (&store.0.way, if_missing) {
+            (Way::Routed(router), IfMissing::Create) => {
+                inspection::inspect(router, &router.connect().await?).await?
+            }
+            (Way::Routed(router), IfMissing::Fail) => drop(router.connect().await?),
+            (Way::Direct(server), IfMissing::Create) => server.admit().await?,
+            (Way::Direct(server), IfMissing::Fail) => server.connect().await?,
         }
         Ok(store)
     }
@@ -97,7 +108,7 @@ impl RedisStore {
     /// Uses the service's client, with its credentials and certificates, for one server, a proxy,
     /// or any node of a cluster. It connects on first use.
     pub fn from_client(client: Client) -> Self {
-        Self::new(Way::Routed(Router::for_address(client)))
+        Self::new(|tolerance| Way::Routed(Router::for_address(client, tolerance)))
     }
 
     /// Uses the service's client for a cluster. It connects on first use.
@@ -123,20 +134,37 @@ impl RedisStore {
         Self::direct(Source::Given(Arc::new(connection)))
     }
 
+    /// Uses a server that may evict records, although **their requests then run twice**.
+    ///
+    /// By default the store claims no key on a server that has `maxmemory` and any policy but
+    /// `noeviction`, or whose `INFO` does not give the policy. This lifts that for the store and its
+    /// clones. [`connect`](Self::connect) refuses such a server before this can be called, so give
+    /// it `?idem_accept_eviction=true` in the URL.
+    #[must_use]
+    pub fn accept_eviction(self) -> Self {
+        self.0.tolerance.accept_eviction();
+        self
+    }
+
     fn direct(source: Source) -> Self {
-        Self::new(Way::Direct(Box::new(Server::new(source, Arc::new(EvictionCheck::new())))))
+        Self::new(|tolerance| Way::Direct(Box::new(Server::new(source, tolerance.clone()))))
     }
 
-    fn new(way: Way) -> Self {
-        Self(Arc::new(Inner { way, large_reads: LargeReads::default() }))
+    fn new(way: impl FnOnce(&Tolerance) -> Way) -> Self {
+        let tolerance = Tolerance::default();
+        Self(Arc::new(Inner {
+            way: way(&tolerance),
+            tolerance,
+            large_reads: LargeReads::default(),
+        }))
     }
 
-    async fn call(&self, key: &StorageKey, action: Action) -> Result<Reply, StoreError> {
-        Reply::read(self.send(key, action).await?)
+    async fn call(&self, key: &StorageKey, action: Action) -> Result<ScriptReply, StoreError> {
+        ScriptReply::read(self.send(key, action).await?)
     }
 
     async fn send(&self, key: &StorageKey, action: Action) -> Result<Value, StoreError> {
-        let call = Call { key: key.clone(), action, is_asking: false };
+        let call = KeyCall { key: key.clone(), action, is_asking: false };
         let reply = match &self.0.way {
             Way::Routed(router) => router.call(call).await,
             Way::Direct(server) => server.call(call).await,
@@ -145,7 +173,7 @@ impl RedisStore {
     }
 
     async fn does(&self, key: &StorageKey, action: Action) -> Result<bool, StoreError> {
-        Ok(matches!(self.call(key, action).await?, Reply::Done))
+        Ok(matches!(self.call(key, action).await?, ScriptReply::Done))
     }
 
     /// `None` if the result that `owner` stored has gone since it was seen.
@@ -155,7 +183,7 @@ impl RedisStore {
         owner: OwnerToken,
     ) -> Result<Option<Record>, StoreError> {
         let fetch = async {
-            let Reply::Found(record) = self.call(key, Action::GetLarge).await? else {
+            let ScriptReply::Found(record) = self.call(key, Action::GetLarge).await? else {
                 return Ok(None);
             };
             Ok((record.owner == owner && record.state == RecordState::Completed).then_some(record))
@@ -168,16 +196,16 @@ impl Store for RedisStore {
     async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
         let lease = Lease::queued(claim);
         let reply = match self.call(&claim.key, Action::QuickClaim(lease.clone())).await? {
-            Reply::NotDone => Box::pin(self.call(&claim.key, Action::Claim(lease))).await?,
+            ScriptReply::NotDone => Box::pin(self.call(&claim.key, Action::Claim(lease))).await?,
             decided => decided,
         };
         Ok(match reply {
-            Reply::Done => Claimed::Won,
-            Reply::Found(record) => Claimed::Taken(record),
-            Reply::FoundLarge(owner) => Box::pin(self.get_large(&claim.key, owner))
+            ScriptReply::Done => Claimed::Won,
+            ScriptReply::Found(record) => Claimed::Taken(record),
+            ScriptReply::FoundLarge(owner) => Box::pin(self.get_large(&claim.key, owner))
                 .await?
                 .map_or(Claimed::Contended, Claimed::Taken),
-            Reply::NotDone => Claimed::Contended,
+            ScriptReply::NotDone => Claimed::Contended,
         })
     }
 
@@ -212,9 +240,9 @@ impl Store for RedisStore {
     async fn get(&self, key: &StorageKey) -> Result<Option<Record>, StoreError> {
         loop {
             match self.call(key, Action::Get).await? {
-                Reply::Found(record) => return Ok(Some(record)),
-                Reply::Done | Reply::NotDone => return Ok(None),
-                Reply::FoundLarge(owner) => {
+                ScriptReply::Found(record) => return Ok(Some(record)),
+                ScriptReply::Done | ScriptReply::NotDone => return Ok(None),
+                ScriptReply::FoundLarge(owner) => {
                     if let Some(record) = Box::pin(self.get_large(key, owner)).await? {
                         return Ok(Some(record));
                     }
@@ -258,7 +286,8 @@ impl Store for RedisStore {
     }
 
     async fn diagnose(&self) -> Result<Vec<Finding>, StoreError> {
-        Ok(doctor::findings(&self.primaries().await.map_err(StoreError::new)?).await)
+        Ok(doctor::findings(&self.primaries().await.map_err(StoreError::new)?, &self.0.tolerance)
+            .await)
     }
 
     async fn forget(&self, key: &StorageKey, owner: OwnerToken) -> Result<bool, StoreError> {

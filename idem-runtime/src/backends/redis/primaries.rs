@@ -1,12 +1,13 @@
 //! Every server that holds keys, for the commands that must reach them all.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::BTreeMap,
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
 };
 
-use redis::{ErrorKind, RedisResult, Value, cluster_routing::Slot};
+use futures_util::future::try_join_all;
+use redis::{ErrorKind, InfoDict, RedisResult, Value};
 
 use super::{
     connection::is_broken,
@@ -52,7 +53,7 @@ impl<'a> Primaries<'a> {
 
     pub(super) async fn behind(front: &'a Server) -> RedisResult<Self> {
         let shards = match front.ask(redis::cmd("CLUSTER").arg("SLOTS").clone()).await {
-            Ok(reply) => slots::read(&reply, &Address { host: String::new(), port: 0 })?,
+            Ok(reply) => slots::read(&reply, &Address::new("", 0))?,
             Err(error) if is_broken(&error) => return Err(error),
             Err(_) if !front.says_cluster().await? => return Ok(Self::only(front)),
             Err(error) => {
@@ -61,10 +62,7 @@ impl<'a> Primaries<'a> {
             }
         };
         let behind = |(address, shard): (&Address, &Shard)| {
-            let slots: HashSet<_> = shard.slots.clone().filter_map(Slot::new).collect();
-            let mut keys = (0..1 << 20).map(|number| format!("idempotency:{number}"));
-            let key = keys.find(|key| slots.contains(&Slot::for_key(key)))?;
-            Some(Primary::Behind { front, address: address.clone(), key })
+            Some(Primary::Behind { front, address: address.clone(), key: shard.some_key()? })
         };
         let servers = by_primary(&shards).into_iter().map(behind).collect::<Option<_>>();
         Ok(Self {
@@ -73,13 +71,14 @@ impl<'a> Primaries<'a> {
         })
     }
 
-    /// Changes when a slot moves or a node fails over. Zero for one server.
-    pub(super) fn layout(&self) -> u64 {
+    /// Changes when a slot moves, or when any of them restarts or fails over.
+    pub(super) async fn incarnation(&self) -> RedisResult<u64> {
         let mut hasher = DefaultHasher::new();
         for Shard { slots, primary, .. } in &self.shards {
             (slots, primary.port, &primary.host).hash(&mut hasher);
         }
-        if self.shards.is_empty() { 0 } else { hasher.finish() | 1 }
+        try_join_all(self.servers.iter().map(Primary::run_id)).await?.hash(&mut hasher);
+        Ok(hasher.finish())
     }
 }
 
@@ -99,7 +98,16 @@ impl Primary<'_> {
             }
         };
         command.arg(words);
-        server.ask(command).await
+        // The connection may have outlived its server.
+        match server.ask(command.clone()).await {
+            Err(error) if is_broken(&error) => server.ask(command).await,
+            reply => reply,
+        }
+    }
+
+    async fn run_id(&self) -> RedisResult<String> {
+        let info: InfoDict = redis::from_redis_value(self.ask(&["INFO", "server"]).await?)?;
+        Ok(info.get("run_id").ok_or((ErrorKind::Client, "it gives no `run_id`"))?)
     }
 
     /// As the subject of a sentence.
@@ -109,6 +117,6 @@ impl Primary<'_> {
             Self::Node(node) => &node.address,
             Self::Behind { address, .. } => address,
         };
-        format!("the node {}:{}", address.host, address.port)
+        format!("the node {address}")
     }
 }

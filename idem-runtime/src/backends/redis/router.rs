@@ -21,10 +21,11 @@ use tokio::time::sleep;
 
 use super::{
     connection::{CONNECTION_TIMEOUT, is_broken, within},
+    destination::Destination,
+    fitness::Tolerance,
     link::Source,
-    script::Call,
+    script::KeyCall,
     server::Server,
-    server_info::EvictionCheck,
     slots::{self, Address, Shard},
 };
 use crate::support::{
@@ -37,7 +38,7 @@ const PAUSE_BETWEEN_RELOADS: Duration = Duration::from_secs(1);
 const HEAD_START: Duration = Duration::from_millis(250);
 /// How many of the known nodes are asked before the configured addresses.
 const INFORMANTS: usize = 4;
-const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
 const MOST_REDIRECTS: usize = 5;
 
 pub(super) struct Router {
@@ -46,7 +47,7 @@ pub(super) struct Router {
     seeds: Vec<Arc<Node>>,
     /// The credentials and certificates for every node.
     settings: ConnectionInfo,
-    eviction: Arc<EvictionCheck>,
+    tolerance: Tolerance,
     /// Cleared once the entrance is known to serve every key itself.
     may_be_cluster: AtomicBool,
     /// Set by a `+cluster` URL, a redirect, or nodes that can be reached.
@@ -69,17 +70,19 @@ struct Map {
 }
 
 impl Node {
-    fn new(client: Client, eviction: &Arc<EvictionCheck>) -> Arc<Self> {
+    fn configured(client: Client, tolerance: &Tolerance) -> Arc<Self> {
         let address = match client.get_connection_info().addr() {
             ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
-                Address { host: host.clone(), port: *port }
+                Address::new(host, *port)
             }
-            _ => Address { host: "localhost".to_owned(), port: 0 },
+            _ => Address::new("localhost", 0),
         };
-        Arc::new(Self {
-            address,
-            server: Server::new(Source::Address(Box::new(client)), Arc::clone(eviction)),
-        })
+        Self::new(address, Destination::configured(client), tolerance)
+    }
+
+    fn new(address: Address, destination: Destination, tolerance: &Tolerance) -> Arc<Self> {
+        let server = Server::new(Source::Address(Box::new(destination)), tolerance.clone());
+        Arc::new(Self { address, server })
     }
 
     async fn list_shards(&self) -> RedisResult<Vec<Shard>> {
@@ -90,24 +93,32 @@ impl Node {
 
 impl Router {
     /// For a server, a proxy, or any node of a cluster.
-    pub(super) fn for_address(client: Client) -> Arc<Self> {
-        Self::new(client, Vec::new(), false)
+    pub(super) fn for_address(client: Client, tolerance: &Tolerance) -> Arc<Self> {
+        Self::new(client, Vec::new(), false, tolerance)
     }
 
-    pub(super) fn for_cluster(first: Client, others: Vec<Client>) -> Arc<Self> {
-        Self::new(first, others, true)
+    pub(super) fn for_cluster(
+        first: Client,
+        others: Vec<Client>,
+        tolerance: &Tolerance,
+    ) -> Arc<Self> {
+        Self::new(first, others, true, tolerance)
     }
 
-    fn new(first: Client, others: Vec<Client>, is_cluster: bool) -> Arc<Self> {
-        let (settings, eviction) =
-            (first.get_connection_info().clone(), Arc::new(EvictionCheck::new()));
-        let entrance = Node::new(first, &eviction);
-        let others = others.into_iter().map(|client| Node::new(client, &eviction));
+    fn new(
+        first: Client,
+        others: Vec<Client>,
+        is_cluster: bool,
+        tolerance: &Tolerance,
+    ) -> Arc<Self> {
+        let settings = first.get_connection_info().clone();
+        let entrance = Node::configured(first, tolerance);
+        let others = others.into_iter().map(|client| Node::configured(client, tolerance));
         Arc::new(Self {
             seeds: [Arc::clone(&entrance)].into_iter().chain(others).collect(),
             entrance,
             settings,
-            eviction,
+            tolerance: tolerance.clone(),
             may_be_cluster: true.into(),
             is_cluster: is_cluster.into(),
             map: Mutex::default(),
@@ -116,21 +127,26 @@ impl Router {
         })
     }
 
-    pub(super) async fn connect(self: &Arc<Self>) -> RedisResult<()> {
-        if self.is_cluster.load(Relaxed) {
+    /// Gives the shards that it was told of, whether or not their nodes can be reached.
+    pub(super) async fn connect(self: &Arc<Self>) -> RedisResult<Vec<Shard>> {
+        let shards = if self.is_cluster() {
             let shards = self.list_shards().await?;
-            self.greet(&shards).await;
-            self.adopt(shards);
+            self.adopt(shards.clone());
+            shards
         } else {
             // A missing password shows only once a command is sent.
             self.entrance.server.ask(redis::cmd("PING")).await?;
-            self.explore().await?;
-        }
+            self.explore().await?
+        };
         self.keep_reloading();
-        Ok(())
+        Ok(shards)
     }
 
-    pub(super) async fn call(self: &Arc<Self>, mut call: Call) -> RedisResult<Value> {
+    pub(super) fn is_cluster(&self) -> bool {
+        self.is_cluster.load(Relaxed)
+    }
+
+    pub(super) async fn call(self: &Arc<Self>, mut call: KeyCall) -> RedisResult<Value> {
         let mut routed = self.route(&call);
         for _ in 0..MOST_REDIRECTS {
             let node = routed.as_ref().unwrap_or(&self.entrance);
@@ -144,7 +160,9 @@ impl Router {
                     self.is_cluster.store(true, Relaxed);
                     self.may_be_cluster.store(true, Relaxed);
                     self.keep_reloading();
-                    self.node(&mut lock(&self.map), &address)?
+                    let mut map = lock(&self.map);
+                    let known = map.nodes.keys().find(|known| known.is_at(&address)).cloned();
+                    self.node(&mut map, &known.unwrap_or(address))?
                 }
                 // The slot may have failed over while the call waited.
                 None => self.route(&call).filter(|next| !Arc::ptr_eq(next, node)).ok_or(error)?,
@@ -173,7 +191,7 @@ impl Router {
         })
     }
 
-    fn route(self: &Arc<Self>, call: &Call) -> Option<Arc<Node>> {
+    fn route(self: &Arc<Self>, call: &KeyCall) -> Option<Arc<Node>> {
         if !self.may_be_cluster.load(Relaxed) {
             return None;
         }
@@ -190,18 +208,12 @@ impl Router {
     }
 
     fn node(&self, map: &mut Map, address: &Address) -> RedisResult<Arc<Node>> {
-        let seed = || self.seeds.iter().find(|seed| seed.address == *address);
+        let seed = || self.seeds.iter().find(|seed| seed.address.is_at(address));
         let node = match map.nodes.get(address).or_else(seed) {
             Some(node) => Arc::clone(node),
             None => {
-                let mut target = self.settings.addr().clone();
-                match &mut target {
-                    ConnectionAddr::TcpTls { host, port, .. } => {
-                        (*host, *port) = (address.host.clone(), address.port);
-                    }
-                    plain => *plain = ConnectionAddr::Tcp(address.host.clone(), address.port),
-                }
-                Node::new(Client::open(self.settings.clone().set_addr(target))?, &self.eviction)
+                let destination = Destination::announced(address, &self.settings)?;
+                Node::new(address.clone(), destination, &self.tolerance)
             }
         };
         map.nodes.insert(address.clone(), Arc::clone(&node));
@@ -210,24 +222,25 @@ impl Router {
 
     /// Finds out whether the entrance is a node of a cluster. A proxy may say that it is, and even
     /// list the nodes behind it, so those count only if they can be reached.
-    async fn explore(&self) -> RedisResult<()> {
+    async fn explore(&self) -> RedisResult<Vec<Shard>> {
         self.reloads.fetch_add(1, Relaxed);
+        let mut shards = Vec::new();
         if self.entrance.server.says_cluster().await? {
-            match self.entrance.list_shards().await {
-                Ok(shards) if self.greet(&shards).await => {
-                    self.adopt(shards);
-                    self.is_cluster.store(true, Relaxed);
-                }
+            shards = match self.entrance.list_shards().await {
                 Err(error) if is_broken(&error) => return Err(error),
-                _ => {}
-            }
+                listed => listed.unwrap_or_default(),
+            };
+        }
+        if self.greet(&shards).await {
+            self.adopt(shards.clone());
+            self.is_cluster.store(true, Relaxed);
         }
         // A redirect that arrives just now is not lost: the next one sets this again.
         self.may_be_cluster.store(self.is_cluster.load(Relaxed), Relaxed);
-        Ok(())
+        Ok(shards)
     }
 
-    /// Connects to the primaries, which checks their eviction policies. Says whether any answered.
+    /// Connects to the primaries, and says whether any answered.
     async fn greet(&self, shards: &[Shard]) -> bool {
         let greetings = shards.iter().map(async |shard| {
             let node = self.node(&mut lock(&self.map), &shard.primary)?;

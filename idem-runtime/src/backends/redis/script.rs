@@ -3,8 +3,9 @@
 use std::{io::Write, sync::LazyLock, time::Duration};
 
 use bytes::Bytes;
-use redis::{Cmd, Pipeline, RedisWrite, Script, Value};
+use redis::{Cmd, Pipeline, RedisResult, RedisWrite, Script, Value};
 
+use super::{connection::no_reply, quick_claim::QuickClaims};
 use crate::{
     backends::large::LARGE,
     store::{Claim, Departure, OwnerToken, Query, Record, RecordState, StorageKey, StoreError},
@@ -19,7 +20,7 @@ const LONGEST_PREAMBLE: usize = 1 + 16 + TTL_DIGITS;
 /// An action on one key. A proxy may send a command wherever its first key lives, so no command
 /// ever has two.
 #[derive(Clone)]
-pub(super) struct Call {
+pub(super) struct KeyCall {
     pub(super) key: StorageKey,
     pub(super) action: Action,
     /// A cluster is moving the key's slot, and the node that receives it wants `ASKING` first.
@@ -115,7 +116,7 @@ pub(super) enum Naming {
     Source,
 }
 
-impl Call {
+impl KeyCall {
     /// The bytes of data that it sends.
     pub(super) fn size(&self) -> usize {
         match &self.action {
@@ -130,14 +131,19 @@ impl Call {
         }
     }
 
-    /// `false` for a claim that was abandoned, and must not be sent.
-    pub(super) fn depart(&self) -> bool {
+    /// The lease that it asks for, if winning would start a run.
+    pub(super) fn claim(&self) -> Option<&Lease> {
         match &self.action {
             Action::Claim(lease) | Action::QuickClaim(lease) | Action::TakeOver { lease, .. } => {
-                lease.departure.depart()
+                Some(lease)
             }
-            _ => true,
+            _ => None,
         }
+    }
+
+    /// `false` for a claim that was abandoned, and must not be sent.
+    pub(super) fn depart(&self) -> bool {
+        self.claim().is_none_or(|lease| lease.departure.depart())
     }
 
     pub(super) fn add_to(&self, commands: &mut Pipeline, naming: Naming) {
@@ -150,6 +156,24 @@ impl Call {
             commands.cmd("ASKING");
         }
         commands.add_command(self.command(naming));
+    }
+
+    /// Takes the answers to the commands that [`add_to`](Self::add_to) added.
+    pub(super) fn take_reply(
+        &self,
+        answers: &mut impl Iterator<Item = RedisResult<Value>>,
+        quick_claims: &QuickClaims,
+    ) -> RedisResult<Value> {
+        let mut after = |skipped| answers.nth(skipped).unwrap_or_else(no_reply);
+        match self.action {
+            Action::QuickClaim(_) => quick_claims.decide(after(0), after(0)),
+            Action::GetLarge => after(self.is_asking.into()),
+            _ => {
+                let answer = after(self.is_asking.into());
+                quick_claims.note_script(&answer);
+                answer
+            }
+        }
     }
 
     fn command(&self, naming: Naming) -> Cmd {
@@ -219,7 +243,7 @@ fn ttl_digits(ttl: Duration) -> [u8; TTL_DIGITS] {
     digits
 }
 
-pub(super) enum Reply {
+pub(super) enum ScriptReply {
     Done,
     NotDone,
     Found(Record),
@@ -227,7 +251,7 @@ pub(super) enum Reply {
     FoundLarge(OwnerToken),
 }
 
-impl Reply {
+impl ScriptReply {
     pub(super) fn read(value: Value) -> Result<Self, StoreError> {
         match value {
             Value::Int(0) | Value::Nil => Some(Self::NotDone),

@@ -9,11 +9,11 @@ use redis::{Cmd, ErrorKind, Pipeline, RedisResult, ServerErrorKind, Value};
 use tokio::sync::Semaphore;
 
 use super::{
-    connection::{is_broken, is_from_replica},
+    connection::{is_broken, is_from_replica, no_reply},
+    fitness::Tolerance,
     link::{Endpoint, Exchange, Link, Session, Source},
-    quick_claim::QuickClaims,
-    script::{Action, Call, Naming},
-    server_info::{self, EvictionCheck},
+    script::{Action, KeyCall, Naming},
+    server_info,
 };
 use crate::{
     backends::{
@@ -48,13 +48,13 @@ enum Dispatch {
 }
 
 impl Server {
-    pub(super) fn new(source: Source, eviction: Arc<EvictionCheck>) -> Self {
+    pub(super) fn new(source: Source, tolerance: Tolerance) -> Self {
         let is_one_server = matches!(source, Source::Address(_) | Source::Sentinels(_));
         let dispatch = |carrier| match is_one_server {
             true => Dispatch::Batched(Batcher::new(carrier)),
             false => Dispatch::OneByOne(carrier),
         };
-        let endpoint = Endpoint::new(source, eviction);
+        let endpoint = Endpoint::new(source, tolerance);
         let main = Link::new(&endpoint);
         let apart = || Carrier { link: Link::new(&endpoint), spare: Some(Arc::clone(&main)) };
         Self {
@@ -67,7 +67,7 @@ impl Server {
         }
     }
 
-    pub(super) async fn call(&self, call: Call) -> RedisResult<Value> {
+    pub(super) async fn call(&self, call: KeyCall) -> RedisResult<Value> {
         let dispatch = match call.action {
             Action::QuickClaim(_) if !self.takes_quick_claims() => return Ok(Value::Nil),
             Action::Renew { .. } => &self.renewals,
@@ -91,7 +91,7 @@ impl Server {
         matches!(self.calls, Dispatch::Batched(_)) && self.endpoint.quick_claims.are_possible()
     }
 
-    async fn call_large(&self, call: Call, size: usize) -> RedisResult<Value> {
+    async fn call_large(&self, call: KeyCall, size: usize) -> RedisResult<Value> {
         let _room = self.large_bytes.acquire_many(size.min(LARGE_BYTES_AT_ONCE) as u32).await;
         self.large.carry_one(call, PATIENCE_WITH_LARGE).await
     }
@@ -112,6 +112,11 @@ impl Server {
 
     pub(super) async fn connect(&self) -> RedisResult<()> {
         self.main.session().await.map(drop)
+    }
+
+    /// Fails if the server would be given no claim.
+    pub(super) async fn admit(&self) -> RedisResult<()> {
+        self.main.session().await?.fitness.admit().await
     }
 
     pub(super) async fn says_cluster(&self) -> RedisResult<bool> {
@@ -136,11 +141,11 @@ struct Carrier {
 }
 
 impl Carrier {
-    async fn carry_one(&self, call: Call, patience: Duration) -> RedisResult<Value> {
+    async fn carry_one(&self, call: KeyCall, patience: Duration) -> RedisResult<Value> {
         self.carry(&[call], patience).await.pop().unwrap_or_else(no_reply)
     }
 
-    async fn carry(&self, calls: &[Call], first_patience: Duration) -> Vec<RedisResult<Value>> {
+    async fn carry(&self, calls: &[KeyCall], first_patience: Duration) -> Vec<RedisResult<Value>> {
         let mut replies: Vec<_> = calls.iter().map(|_| no_reply()).collect();
         let mut unanswered: Vec<_> = calls.iter().zip(&mut replies).collect();
         let (mut naming, mut patience, mut may_reconnect) = (Naming::Hash, first_patience, true);
@@ -152,6 +157,12 @@ impl Carrier {
                     break;
                 }
             };
+            if unanswered.iter().any(|(call, _)| call.claim().is_some())
+                && let Err(refusal) = session.fitness.admit().await
+            {
+                let claims = unanswered.extract_if(.., |(call, _)| call.claim().is_some());
+                claims.for_each(|(_, reply)| *reply = Err(refusal.clone()));
+            }
             unanswered.retain(|(call, _)| call.depart());
             if unanswered.is_empty() {
                 break;
@@ -166,7 +177,7 @@ impl Carrier {
             let (mut answers, sent_as, could_reconnect) =
                 (answers.into_iter(), naming, may_reconnect);
             unanswered.retain_mut(|(call, reply)| {
-                **reply = take_reply(call, &mut answers, &link.endpoint.quick_claims);
+                **reply = call.take_reply(&mut answers, &link.endpoint.quick_claims);
                 let Err(error) = &**reply else { return false };
                 // A server forgets its scripts when it restarts or fails over.
                 if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) {
@@ -190,48 +201,26 @@ impl Carrier {
     }
 }
 
-fn pipeline<'a>(calls: impl ExactSizeIterator<Item = &'a Call>, naming: Naming) -> Pipeline {
+fn pipeline<'a>(calls: impl ExactSizeIterator<Item = &'a KeyCall>, naming: Naming) -> Pipeline {
     let mut commands = Pipeline::with_capacity(2 * calls.len());
     calls.for_each(|call| call.add_to(&mut commands, naming));
     commands
 }
 
-/// Takes the answers to the commands that `call` added to the pipeline.
-fn take_reply(
-    call: &Call,
-    answers: &mut impl Iterator<Item = RedisResult<Value>>,
-    quick_claims: &QuickClaims,
-) -> RedisResult<Value> {
-    let mut after = |skipped| answers.nth(skipped).unwrap_or_else(no_reply);
-    match call.action {
-        Action::QuickClaim(_) => quick_claims.decide(after(0), after(0)),
-        Action::GetLarge => after(call.is_asking.into()),
-        _ => {
-            let answer = after(call.is_asking.into());
-            quick_claims.note_script(&answer);
-            answer
-        }
-    }
-}
-
-fn no_reply() -> RedisResult<Value> {
-    Err((ErrorKind::Client, "the call was given up before Redis answered").into())
-}
-
 impl Executor for Carrier {
-    type Call = Call;
+    type Call = KeyCall;
     type Reply = RedisResult<Value>;
     /// In small batches, some callers prepare their next call while the server works for others.
     const PACE: Pace = Pace { lanes: 8, backlog: 16, yields_first: false };
     const MOST_CALLS: usize = 32;
 
-    fn size(call: &Call) -> usize {
+    fn size(call: &KeyCall) -> usize {
         call.size()
     }
 
-    async fn execute(&self, calls: &[Call]) -> Result<Vec<Self::Reply>, StoreError> {
+    async fn execute(&self, calls: &[KeyCall]) -> Result<Vec<Self::Reply>, StoreError> {
         // A renewal must get past a silent connection while its lease lasts.
-        let patience = |call: &Call| match call.action {
+        let patience = |call: &KeyCall| match call.action {
             Action::Renew { lease, .. } if !lease.is_zero() => lease / 8,
             _ => PATIENCE,
         };

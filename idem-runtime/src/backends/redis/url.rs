@@ -5,6 +5,13 @@ use redis::{
     sentinel::{SentinelClient, SentinelClientBuilder, SentinelServerType},
 };
 
+const ACCEPT_EVICTION: &str = "idem_accept_eviction";
+
+pub(super) struct Url {
+    pub(super) target: Target,
+    pub(super) accepts_eviction: bool,
+}
+
 pub(super) enum Target {
     Address(Client),
     Cluster { first: Client, others: Vec<Client> },
@@ -21,7 +28,7 @@ struct Parts<'a> {
     tail: &'a str,
 }
 
-pub(super) fn parse(url: &str) -> RedisResult<Target> {
+pub(super) fn parse(url: &str) -> RedisResult<Url> {
     let (scheme, rest) = url
         .split_once("://")
         .ok_or_else(|| invalid("it must start with `redis://` or `rediss://`"))?;
@@ -38,15 +45,35 @@ pub(super) fn parse(url: &str) -> RedisResult<Target> {
         rustls::crypto::ring::default_provider().install_default().ok();
     }
     let parts = Parts { scheme, credentials, hosts, tail };
-    match topology {
+    let target = match topology {
         "" => Client::open(url).map(Target::Address),
         "cluster" => parts.cluster(),
         "sentinel" => parts.sentinel(),
         _ => Err(invalid("only `+cluster` and `+sentinel` may follow the scheme")),
-    }
+    }?;
+    Ok(Url { target, accepts_eviction: parts.accepts_eviction()? })
 }
 
 impl Parts<'_> {
+    fn parameters(&self) -> RedisResult<Vec<(String, String)>> {
+        let before_fragment = self.tail.split('#').next().unwrap_or_default();
+        let (_, query) = before_fragment.split_once('?').unwrap_or_default();
+        serde_urlencoded::from_str(query).map_err(|_| invalid("its query cannot be read"))
+    }
+
+    /// redis-rs ignores the parameters that it does not know.
+    fn accepts_eviction(&self) -> RedisResult<bool> {
+        let mut ours = self.parameters()?.into_iter().filter(|(name, _)| name.starts_with("idem_"));
+        ours.try_fold(false, |_, (name, value)| {
+            let value = value.parse().ok().filter(|_| name == ACCEPT_EVICTION);
+            value.ok_or_else(|| {
+                invalid(
+                    "idem's only parameter is `idem_accept_eviction`, which is `true` or `false`",
+                )
+            })
+        })
+    }
+
     fn nodes(&self, tail: &str, default_port: &str) -> RedisResult<Vec<ConnectionInfo>> {
         let Self { scheme, credentials, .. } = self;
         let node = |host: &str| {
@@ -90,14 +117,18 @@ impl Parts<'_> {
                 .set_client_to_redis_tls_mode(TlsMode::Secure)
                 .set_client_to_sentinel_tls_mode(TlsMode::Secure);
         }
-        let unknown =
-            || invalid("its only parameters are `sentinel_username` and `sentinel_password`");
+        let unknown = || {
+            invalid(
+                "its only parameters are `sentinel_username`, `sentinel_password` and `idem_accept_eviction`",
+            )
+        };
         for (name, value) in
             serde_urlencoded::from_str::<Vec<(String, String)>>(query).map_err(|_| unknown())?
         {
             client = match name.as_str() {
                 "sentinel_username" => client.set_client_to_sentinel_username(value),
                 "sentinel_password" => client.set_client_to_sentinel_password(value),
+                ACCEPT_EVICTION => client,
                 _ => return Err(unknown()),
             };
         }
