@@ -1,20 +1,33 @@
-//! The release's own `node` program, for tests in which old and new instances share a store.
+//! The `clerk` program as each release builds it, for tests in which releases share a store.
 
-use std::{process::Command, sync::LazyLock};
+use std::{process::Command, sync::OnceLock};
 
 use crate::process::output_of;
 
-/// The program's path. The first call in a checkout builds it, which can take minutes.
-pub fn node() -> &'static str {
-    static PATH: LazyLock<String> = LazyLock::new(|| {
-        let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../.ci/released"));
-        // Cargo sets these for a test. A build script that watches them would run again.
-        for (name, _) in std::env::vars() {
-            if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
-                script.env_remove(name);
+#[derive(Clone, Copy, PartialEq)]
+pub enum Release {
+    /// It has no steps and no encryption.
+    First,
+    Second,
+}
+
+impl Release {
+    /// The program's path. The first call in a checkout builds it, which can take minutes.
+    pub fn clerk(self) -> &'static str {
+        static PATHS: [OnceLock<String>; 2] = [const { OnceLock::new() }; 2];
+        let commit = match self {
+            Self::First => "9dd19bf",
+            Self::Second => "dac4682",
+        };
+        PATHS[self as usize].get_or_init(|| {
+            let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../.ci/released"));
+            // Cargo sets these for a test. A build script that watches them would run again.
+            for (name, _) in std::env::vars() {
+                if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
+                    script.env_remove(name);
+                }
             }
-        }
-        output_of(script.arg("node")).trim_end().to_owned()
-    });
-    &PATH
+            output_of(script.args(["clerk", commit])).trim_end().to_owned()
+        })
+    }
 }

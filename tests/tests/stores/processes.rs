@@ -25,8 +25,6 @@ pub enum Server {
 
 pub struct Fleet {
     pub settings: NodeSettings,
-    /// What each of a pair runs.
-    pub programs: [&'static str; 2],
     server: Server,
     _folder: TempDir,
 }
@@ -40,11 +38,11 @@ impl Fleet {
             Server::Postgres(server) => server.database(),
         };
         let settings = crate::nodes(&url, &folder);
-        Self { programs: [settings.program; 2], settings, server, _folder: folder }
+        Self { settings, server, _folder: folder }
     }
 
     pub fn pair(&self) -> [Node; 2] {
-        self.programs.map(|program| NodeSettings { program, ..self.settings.clone() }.start())
+        [(); 2].map(|()| self.settings.start())
     }
 
     async fn take_store_down(&mut self) {
@@ -75,7 +73,7 @@ impl Fleet {
     }
 
     /// SQLite has no way past a process that is frozen in mid-write, so this waits for a pause.
-    async fn freeze(&self, node: &Node) {
+    pub async fn freeze(&self, node: &Node) {
         node.process().signal(Signal::STOP);
         let Server::Sqlite(..) = self.server else { return };
         loop {

@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use idem_runtime::{Idempotency, SqliteStore, Tx, idempotent};
 use idem_tests::{
     count_from_env, eventually, millis, post,
+    released::Release,
     rig::{Door, Probe, Rig, order},
     seconds,
     stores::SqliteFile,
@@ -95,11 +96,13 @@ async fn back_to_back_transactions_cost_another_instance_no_lease() {
 async fn back_to_back_transactions_cost_a_released_instance_no_lease() {
     let (file, folder) = (SqliteFile::default(), TempDir::new().unwrap());
     let mut settings = crate::nodes(&file.url, &folder);
-    (settings.program, settings.lease) = (idem_tests::released::node(), seconds(4));
+    (settings.program, settings.lease) = (Release::First.clerk(), seconds(4));
     settings.store_timeout = seconds(5);
     let holder = settings.start();
-    tokio::spawn(crate::processes::work("k", 600_000).try_send_to(holder.address));
-    eventually("the handler starts", async || (settings.runs_of("k") == 1).then_some(())).await;
+    let request = post("/work").key("k").json(r#"{"amount":5,"tags":[]}"#).acting("run-holds");
+    tokio::spawn(request.try_send_to(holder.address));
+    let has_run = || settings.journal.metadata().is_ok_and(|journal| journal.len() > 0);
+    eventually("the handler starts", async || has_run().then_some(())).await;
     let _hogs = [Hog::on(&file).await, Hog::on(&file).await];
     assert_no_lease_ends(&file, 12).await;
 }
