@@ -12,6 +12,7 @@
 mod books;
 mod provider;
 mod shop;
+mod user;
 
 use std::{env, time::Duration};
 
@@ -43,7 +44,7 @@ async fn main() -> Result<(), BoxError> {
     let app = shop.layer(Extension(idem)).nest("/provider", provider);
 
     let buy = format!(
-        r#"curl -i {here}/checkout -H 'Idempotency-Key: cart-1' --json '{{"item":"book","amount":1200}}'"#
+        r#"curl -i {here}/checkout -H 'Authorization: Bearer demo' -H 'Idempotency-Key: cart-1' --json '{{"item":"book","amount":1200}}'"#
     );
     println!("Crash the shop just after the card is charged:\n  {buy} -H 'Crash-After: charge'");
     println!("Start it again, and retry as often as you like:\n  {buy}");

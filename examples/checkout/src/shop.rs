@@ -14,6 +14,7 @@ use sqlx::Pool;
 use crate::{
     books::{Books, Order},
     provider::{self, Payment},
+    user::User,
 };
 
 #[derive(Deserialize)]
@@ -28,9 +29,9 @@ struct Receipt {
     charge: String,
 }
 
-/// A real service would authenticate the caller, and scope the key by who that is.
-#[idempotent(required, scope = shared)]
+#[idempotent(required, scope = |user| user.name)]
 async fn checkout<DB: Books>(
+    user: User,
     State(provider): State<provider::Client>,
     op: Operation,
     mut tx: Tx<DB>,

@@ -3,6 +3,8 @@
 //!
 //! `IDEM_STORE` is the database's URL, `sqlite://ledger.db` by default. `PORT` is 3000 by default.
 
+mod user;
+
 use std::{env, error::Error};
 
 use axum::{
@@ -16,6 +18,8 @@ use idem_runtime::{Idempotency, SqliteStore, Tx, idempotent};
 use serde::{Deserialize, Serialize};
 use sqlx::{Sqlite, SqlitePool};
 use tokio::net::TcpListener;
+
+use crate::user::User;
 
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS accounts (name TEXT PRIMARY KEY, balance INTEGER NOT NULL);
@@ -34,9 +38,9 @@ struct Receipt {
     balance: i64,
 }
 
-/// A real service would authenticate the caller, and scope the key by who that is.
-#[idempotent(required, scope = |account| account)]
+#[idempotent(required, scope = |user| user.name)]
 async fn transfer(
+    user: User,
     Path(account): Path<String>,
     mut tx: Tx<Sqlite>,
     Json(transfer): Json<Transfer>,
@@ -108,7 +112,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let account = format!("http://{}/accounts/checking", listener.local_addr()?);
     println!("Send this as often as you like, also after a restart:");
     println!(
-        r#"  curl -i {account}/transfers -H 'Idempotency-Key: rent' --json '{{"to":"savings","amount":300}}'"#
+        r#"  curl -i {account}/transfers -H 'Authorization: Bearer demo' -H 'Idempotency-Key: rent' --json '{{"to":"savings","amount":300}}'"#
     );
     println!("The balance has fallen once:\n  curl {account}");
     Ok(axum::serve(listener, app).await?)

@@ -23,6 +23,8 @@ async fn money_moves_once_and_a_refusal_moves_none() {
 
     let (_process, address) = start();
     rent.send_to(address).await.assert_replays(first.assert_ran(200));
+    let others = transfer("rent", r#"{"to":"savings","amount":0}"#);
+    others.header("authorization", "Bearer second").send_to(address).await.assert_ran(200);
     transfer("much", r#"{"to":"savings","amount":701}"#).send_to(address).await.assert_ran(402);
     transfer("lost", r#"{"to":"nowhere","amount":1}"#).send_to(address).await.assert_ran(404);
     assert_eq!(post("/accounts/checking").method(Method::GET).send_to(address).await.text(), "700");

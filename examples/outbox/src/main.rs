@@ -3,6 +3,8 @@
 //!
 //! `IDEM_STORE` is a Postgres URL. `PORT` is 3000 by default.
 
+mod user;
+
 use std::{env, time::Duration};
 
 use axum::{BoxError, Extension, Json, Router, extract::State, http::StatusCode, routing::post};
@@ -11,6 +13,8 @@ use pgmq::{Message, PGMQueueExt};
 use serde::{Deserialize, Serialize};
 use sqlx::{PgConnection, Postgres};
 use tokio::{net::TcpListener, time::sleep};
+
+use crate::user::User;
 
 const QUEUE: &str = "orders";
 /// A message that is not deleted by then is delivered again.
@@ -31,9 +35,9 @@ struct Placed {
     order: i64,
 }
 
-/// A real service would authenticate the caller, and scope the key by who that is.
-#[idempotent(required, scope = shared)]
+#[idempotent(required, scope = |user| user.name)]
 async fn accept(
+    user: User,
     State(queue): State<PGMQueueExt>,
     mut tx: Tx<Postgres>,
     Json(cart): Json<Cart>,
@@ -95,7 +99,9 @@ async fn main() -> Result<(), BoxError> {
     let listener = TcpListener::bind(format!("127.0.0.1:{port}")).await?;
     let orders = format!("http://{}/orders", listener.local_addr()?);
     println!("Send this, kill the service before the order is shipped, and start it again:");
-    println!(r#"  curl -i {orders} -H 'Idempotency-Key: cart-1' --json '{{"item":"book"}}'"#);
+    println!(
+        r#"  curl -i {orders} -H 'Authorization: Bearer demo' -H 'Idempotency-Key: cart-1' --json '{{"item":"book"}}'"#
+    );
 
     let app = Router::new().route("/orders", post(accept)).with_state(queue.clone());
     tokio::spawn(axum::serve(listener, app.layer(Extension(idem.clone()))).into_future());

@@ -1,5 +1,5 @@
 use axum::Json;
-use idem_manual::shop::{AppError as Failure, Cart};
+use idem_manual::shop::{AppError as Failure, Cart, User};
 use idem_runtime::{Tx, idempotent};
 use sqlx::{Sqlite, SqliteConnection};
 

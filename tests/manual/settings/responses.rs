@@ -3,6 +3,6 @@ use futures_util::{Stream, stream};
 use idem_manual::shop::*;
 use idem_runtime::idempotent;
 
-fn generate(prompt: String) -> impl Stream<Item = std::io::Result<Event>> {
-    stream::iter([Ok(Event::default().data(prompt))])
+fn subscribe(topic: String) -> impl Stream<Item = std::io::Result<Event>> {
+    stream::iter([Ok(Event::default().data(topic))])
 }

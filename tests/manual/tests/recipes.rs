@@ -70,7 +70,8 @@ fn home_region(headers: &HeaderMap) -> Option<&'static str> {
 }
 
 fn app(handler: MethodRouter) -> Router {
-    Router::new().route("/", handler).layer(Extension(Idempotency::new(MemoryStore::new())))
+    let idem = Idempotency::new(MemoryStore::new());
+    Router::new().route("/", handler).layer(Extension(idem)).layer(Extension(User { id: 1 }))
 }
 
 fn layer() -> IdempotencyLayer {
