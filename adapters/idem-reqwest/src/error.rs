@@ -23,7 +23,7 @@ pub(crate) enum Failure {
     NoResponse(Option<reqwest::Error>),
 }
 
-/// What became of a call's last attempt. All but `NoResponse` are idem's error codes.
+/// What became of a call's last attempt. All but `StepInDoubt` and `NoResponse` are idem's error codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -39,6 +39,10 @@ pub enum ErrorKind {
     ReplayScope,
     /// The request has run, and there is nothing to replay.
     NotReplayable,
+    /// The request stopped inside a step that may have happened. It resumes once the service's
+    /// operator has settled that step. Keep the key and try again later: a new one could repeat
+    /// what has been done. The call itself does not wait for that.
+    StepInDoubt,
     /// The service's store is down.
     StoreUnavailable,
     /// The request's transaction did not commit, or may not have.
@@ -59,7 +63,8 @@ pub enum ErrorKind {
 
 impl ErrorKind {
     /// Whether the same request with the same key may still succeed. Such an error is only
-    /// returned once the deadline allows no more attempts, or if the body cannot be sent twice.
+    /// returned once the deadline allows no more attempts, if the body cannot be sent twice, or if
+    /// [a step is in doubt](Self::StepInDoubt).
     ///
     /// The outcome is then unknown. Try again with the same [key](Error::key), never a new one.
     pub fn is_retryable(self) -> bool {
@@ -67,6 +72,7 @@ impl ErrorKind {
         matches!(
             self,
             InProgress
+                | StepInDoubt
                 | StoreUnavailable
                 | CommitFailed
                 | TimedOut
@@ -78,13 +84,14 @@ impl ErrorKind {
 
     /// The status must fit too, since a service may use one of these codes for an error of its own.
     /// The presets give some errors the status 400.
-    fn of(code: &str, status: StatusCode) -> Option<Self> {
+    fn of(code: &str, cause: Option<&str>, status: StatusCode) -> Option<Self> {
         Some(match (code, status.as_u16()) {
             ("key_missing", 400 | 422) => Self::KeyMissing,
             ("key_invalid", 400) => Self::KeyInvalid,
             ("key_reused", 400 | 422) => Self::KeyReused,
             ("in_progress" | "idempotency_key_in_use", 409) => Self::InProgress,
             ("replay_scope", 400 | 409) => Self::ReplayScope,
+            ("not_replayable", 400 | 409) if cause == Some("step_in_doubt") => Self::StepInDoubt,
             ("not_replayable", 400 | 409) => Self::NotReplayable,
             ("store_unavailable", 503) => Self::StoreUnavailable,
             ("commit_failed", 503) => Self::CommitFailed,
@@ -119,11 +126,12 @@ impl Refusal {
         // Both forms have a type, which most other errors lack.
         error.get("type")?;
         let original_status = error["original_status"].as_u64().and_then(|n| n.try_into().ok());
+        let cause = error["cause"].as_str();
         Some(Self {
-            kind: ErrorKind::of(error["code"].as_str()?, status)?,
+            kind: ErrorKind::of(error["code"].as_str()?, cause, status)?,
             status,
             detail: detail.as_str()?.to_owned(),
-            cause: error["cause"].as_str().map(str::to_owned),
+            cause: cause.map(str::to_owned),
             original_status: original_status.and_then(|code| StatusCode::from_u16(code).ok()),
         })
     }
@@ -153,8 +161,8 @@ impl Error {
         self.attempts
     }
 
-    /// Why a key is [spent](ErrorKind::NotReplayable), such as `withheld`. The Stripe preset does
-    /// not say.
+    /// Why a key is [spent](ErrorKind::NotReplayable), such as `withheld`. `None` if the service
+    /// does not say.
     pub fn spent_cause(&self) -> Option<&str> {
         self.refusal()?.cause.as_deref()
     }

@@ -23,6 +23,7 @@
 
 mod body;
 mod error;
+mod key;
 mod middleware;
 mod verdict;
 

@@ -7,7 +7,7 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{Middleware, Next, Result};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{body, error::Error, verdict::Verdict};
+use crate::{body, error::Error, key, verdict::Verdict};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -30,6 +30,7 @@ pub struct IdempotentRetry {
     header: HeaderName,
     methods: Vec<Method>,
     deadline: Duration,
+    is_ietf: bool,
     is_transient: Arc<dyn Fn(StatusCode) -> bool + Send + Sync>,
 }
 
@@ -39,6 +40,7 @@ impl Default for IdempotentRetry {
             header: HeaderName::from_static("idempotency-key"),
             methods: vec![Method::POST, Method::PATCH],
             deadline: Duration::from_secs(120),
+            is_ietf: false,
             is_transient: Arc::new(|status| matches!(status.as_u16(), 408 | 429 | 502..=504)),
         }
     }
@@ -59,6 +61,15 @@ impl IdempotentRetry {
     /// The header that holds the key. `Idempotency-Key` by default.
     pub fn header(self, header: HeaderName) -> Self {
         Self { header, ..self }
+    }
+
+    /// For a service that follows draft-ietf-httpapi-idempotency-key-header. Every key is sent as
+    /// a quoted string, and a 409 for a key that the caller gave counts as "in progress".
+    ///
+    /// To a service that does not know the draft, the quoted key is another key. So do not change
+    /// this while calls to one may still be repeated. idem takes both forms for one key.
+    pub fn ietf(self) -> Self {
+        Self { is_ietf: true, ..self }
     }
 
     /// The methods whose requests get a key. POST and PATCH by default.
@@ -84,6 +95,7 @@ impl IdempotentRetry {
         request: Request,
         extensions: &mut Extensions,
         next: Next<'_>,
+        may_be_running: bool,
     ) -> Result<Verdict> {
         let received = match next.run(request, extensions).await {
             Ok(response) => body::secure(response).await,
@@ -91,7 +103,9 @@ impl IdempotentRetry {
             Err(error) => return Err(error),
         };
         Ok(match received {
-            Ok((response, error)) => Verdict::of(response, error.as_deref(), &*self.is_transient),
+            Ok((response, error)) => {
+                Verdict::of(response, error.as_deref(), &*self.is_transient, may_be_running)
+            }
             Err(error) => Verdict::no_response(Some(error)),
         })
     }
@@ -109,19 +123,25 @@ impl Middleware for IdempotentRetry {
         extensions: &mut Extensions,
         next: Next<'_>,
     ) -> Result<Response> {
-        if !self.methods.contains(request.method()) && !request.headers().contains_key(&self.header)
-        {
+        let has_key = request.headers().contains_key(&self.header);
+        if !self.methods.contains(request.method()) && !has_key {
             return next.run(request, extensions).await;
         }
-        let key = request.headers_mut().entry(&self.header).or_insert_with(random_key).clone();
+        let key = request.headers_mut().entry(&self.header).or_insert_with(key::random);
+        if self.is_ietf {
+            key::quote(key);
+        }
+        let (key, mut may_be_running) = (key.clone(), self.is_ietf && has_key);
         let began = Instant::now();
         let time_left = || self.deadline.saturating_sub(began.elapsed());
         let (mut attempts, mut backoff) = (0, FIRST_PAUSE);
         let outcome = loop {
             attempts += 1;
             let copy = request.try_clone();
-            let attempt = timeout(time_left(), self.attempt(request, extensions, next.clone()));
+            let attempt = self.attempt(request, extensions, next.clone(), may_be_running);
+            let attempt = timeout(time_left(), attempt);
             let verdict = attempt.await.unwrap_or_else(|_| Ok(Verdict::no_response(None)))?;
+            may_be_running = verdict.may_be_running(may_be_running);
 
             // Random, so that clients which failed together do not return together.
             let jitter = backoff.mul_f64(rand::random_range(0.5..1.0));
@@ -146,11 +166,6 @@ impl Middleware for IdempotentRetry {
     }
 }
 
-fn random_key() -> HeaderValue {
-    let uuid = uuid::Builder::from_random_bytes(rand::random()).into_uuid();
-    HeaderValue::try_from(uuid.to_string()).expect("a UUID is a valid header value")
-}
-
 #[derive(Clone)]
 struct SentKey(HeaderValue);
 
@@ -168,6 +183,7 @@ impl fmt::Debug for IdempotentRetry {
             .field("header", &self.header)
             .field("methods", &self.methods)
             .field("deadline", &self.deadline)
+            .field("is_ietf", &self.is_ietf)
             .finish_non_exhaustive()
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, StatusCode, header::RETRY_AFTER};
 use reqwest::Response;
 
-use crate::error::{Failure, Refusal};
+use crate::error::{ErrorKind, Failure, Refusal};
 
 pub(crate) struct Verdict {
     /// What the call returns if this attempt is its last.
@@ -19,10 +19,12 @@ impl Verdict {
         Self { outcome: Err(Failure::NoResponse(error)), retry_after: Some(Duration::ZERO) }
     }
 
+    /// `may_be_running`: whether the service may still be at work on an earlier request with this key.
     pub(crate) fn of(
         response: Response,
         json_error: Option<&[u8]>,
         is_transient: impl Fn(StatusCode) -> bool,
+        may_be_running: bool,
     ) -> Self {
         let (status, headers) = (response.status(), response.headers());
         let is_replay = ["idempotent-replay", "idempotent-replayed"]
@@ -35,15 +37,29 @@ impl Verdict {
         let asked = retry_after(headers);
         let refusal = json_error.and_then(|body| Refusal::read(status, body));
         let is_retryable = match &refusal {
-            Some(refusal) => refusal.kind.is_retryable(),
-            // In a service's own rendering, only `Retry-After` tells `in_progress` from a conflict.
+            Some(refusal) => refusal.kind.is_retryable() && refusal.kind != ErrorKind::StepInDoubt,
+            // The IETF draft's 409 for a request in progress has no mark. To take it for a conflict
+            // would report a failure for a request that then succeeds.
             None => flag(headers, "stripe-should-retry").unwrap_or_else(|| {
-                is_transient(status) || (status == StatusCode::CONFLICT && asked.is_some())
+                is_transient(status)
+                    || (status == StatusCode::CONFLICT && (asked.is_some() || may_be_running))
             }),
         };
         Self {
             outcome: refusal.map_or(Ok(response), |refusal| Err(Failure::Refused(refusal))),
             retry_after: is_retryable.then(|| asked.unwrap_or_default()),
+        }
+    }
+
+    /// Whether a 409 without a mark may mean "in progress" after this attempt.
+    pub(crate) fn may_be_running(&self, before: bool) -> bool {
+        match &self.outcome {
+            Err(Failure::NoResponse(Some(error))) if error.is_connect() => before,
+            Err(Failure::NoResponse(_)) => true,
+            // This service marks its own.
+            Err(Failure::Refused(_)) => false,
+            // Perhaps a proxy's, which has given up on the service.
+            Ok(response) => before || response.status().is_server_error(),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The middleware against real services, over sockets that lose things.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque, hash_map::Entry},
     io,
     net::SocketAddr,
     sync::{Arc, Mutex},
@@ -224,6 +224,93 @@ async fn only_a_failure_that_may_pass_is_retried() {
     }
 }
 
+/// A service that knows only the draft: it takes quoted keys, and its 409 has no mark.
+async fn by_the_draft(takes: Duration) -> (SocketAddr, Arc<Mutex<HashMap<String, Instant>>>) {
+    let runs = Arc::new(Mutex::new(HashMap::new()));
+    let ends = Arc::clone(&runs);
+    let answer = async move |headers: HeaderMap, _: Bytes| {
+        let mut key = None;
+        let keep = |item: sfv::BareItemFromInput<'_>| {
+            key = item.as_string().map(|text| text.as_str().to_owned());
+            Ok::<_, io::Error>(sfv::visitor::Ignored)
+        };
+        let parsed =
+            sfv::Parser::new(headers["idempotency-key"].as_bytes()).parse_item_with_visitor(keep);
+        let Some(key) = parsed.ok().and(key) else { return StatusCode::BAD_REQUEST };
+        match ends.lock().unwrap().entry(key) {
+            Entry::Occupied(end) if *end.get() > Instant::now() => return StatusCode::CONFLICT,
+            Entry::Occupied(_) => return StatusCode::CREATED,
+            Entry::Vacant(run) => run.insert(Instant::now() + takes),
+        };
+        tokio::time::sleep(takes).await;
+        StatusCode::CREATED
+    };
+    (serve(Router::new().fallback(any(answer))).await, runs)
+}
+
+#[tokio::test]
+async fn it_works_with_a_service_that_follows_the_draft() {
+    let (server, runs) = by_the_draft(seconds(1)).await;
+    let call = || place_with(IdempotentRetry::new().ietf(), server, 1);
+    let first = call().timeout(millis(300)).send().await.unwrap();
+    let again = call().header("idempotency-key", key_of(&first).unwrap()).send().await.unwrap();
+    let with_own_key = || call().header("idempotency-key", r#"a"b\c"#).send();
+    let (one, other) = tokio::join!(with_own_key(), with_own_key());
+    let statuses = [first, again, one.unwrap(), other.unwrap()].map(|reply| reply.status());
+    assert_eq!(statuses, [201; 4]);
+    let runs = runs.lock().unwrap();
+    assert!(runs.len() == 2 && runs.contains_key(r#"a"b\c"#), "{runs:?}");
+}
+
+#[tokio::test]
+async fn a_key_is_bare_by_default_and_idem_takes_both_forms_for_one() {
+    let rig = Rig::with(Builder::stripe);
+    let server = serve(rig.app.clone()).await;
+    let first = place(server).send().await.unwrap();
+    let key = key_of(&first).unwrap();
+    uuid::Uuid::try_parse_ascii(key.as_bytes()).unwrap();
+    let quoted = place_with(IdempotentRetry::new().ietf(), server, 100);
+    assert_eq!(quoted.header("idempotency-key", key).send().await.unwrap().status(), 201);
+    assert_eq!(rig.probe.runs(), 1);
+}
+
+#[tokio::test]
+async fn a_plain_409_is_retried_only_if_an_earlier_attempt_may_be_running() {
+    let plain = |status| response(status, &[], "");
+    let marked = ([("retry-after", "0")], idem_runtime::Error::InProgress).into_response();
+    let cases = [
+        (vec![plain(504), plain(409), plain(409)], 200),
+        (vec![plain(429), plain(409)], 409),
+        (vec![plain(504), marked, plain(409)], 409),
+        (vec![plain(504), response(409, &[("stripe-should-retry", "false")], "")], 409),
+    ];
+    for (responses, status) in cases {
+        assert_eq!(place(scripted(responses).await.0).send().await.unwrap().status(), status);
+    }
+    let (server, _) = scripted(vec![plain(200), plain(409)]).await;
+    let proxy = Proxy::to(server.port()).await;
+    let mut is_first = true;
+    proxy.lose_replies(move |_| std::mem::take(&mut is_first));
+    assert_eq!(place(proxy.address).send().await.unwrap().status(), 200);
+}
+
+#[tokio::test]
+async fn a_step_in_doubt_ends_the_call_and_its_key_is_to_be_kept() {
+    #[idempotent(scope = shared)]
+    async fn wire(op: Operation) -> Result<(), StatusCode> {
+        op.step_at_most_once("wire", async |_| Err(StatusCode::BAD_GATEWAY)).await
+    }
+    let builder = || Idempotency::builder(MemoryStore::new());
+    for builder in [builder(), builder().ietf("/docs").store_status(|status| status.is_success())] {
+        let app = Router::new().route("/orders", post(wire)).layer(Extension(builder.build()));
+        let server = serve(app).await;
+        let key = failure(place(server), |error| error.key().clone()).await;
+        let later = place(server).header("idempotency-key", key);
+        let (kind, attempts) = failure(later, |error| (error.kind(), error.attempts())).await;
+        assert_eq!((kind, attempts, kind.is_retryable()), (ErrorKind::StepInDoubt, 1, true));
+    }
+}
+
 #[tokio::test]
 async fn no_retry_comes_before_retry_after() {
     let began = Instant::now();
@@ -262,7 +349,8 @@ async fn a_service_that_is_restarting_is_waited_for() {
     let call = tokio::spawn(place(address).send());
     tokio::time::sleep(millis(300)).await;
     let listener = tokio::net::TcpListener::bind(address).await.unwrap();
-    tokio::spawn(axum::serve(listener, Rig::with(|builder| builder).app).into_future());
+    let app = Rig::with(Builder::scope_by_authorization).app;
+    tokio::spawn(axum::serve(listener, app).into_future());
     assert_eq!(call.await.unwrap().unwrap().status(), 201);
 }
 
