@@ -3,6 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use bytes::Bytes;
+use rand::{Rng, rand_core::UnwrapErr, rngs::SysRng};
 use smallvec::SmallVec;
 use xaes_256_gcm::{
     Xaes256Gcm,
@@ -73,7 +74,8 @@ impl Keyring {
         secret: &[u8],
     ) -> Bytes {
         let ((id, cipher), mut nonce) = (&self.0[0], [0; NONCE]);
-        rand::fill(&mut nonce);
+        // A generator in memory would repeat itself in each machine restored from one snapshot.
+        UnwrapErr(SysRng).fill_bytes(&mut nonce);
         let (binding, mut data) = (binding(key, holder, &head), head);
         data.reserve_exact(secret.len() + OVERHEAD);
         data.raw(id);
