@@ -2,12 +2,17 @@
 //!
 //! ```sh
 //! DATABASE_URL=postgres://localhost/bank PORT=3000 cargo run -p idem-diesel --example transfers
-//! curl -i localhost:3000/transfers -H 'Idempotency-Key: 1' --json '{"id":"a"}'
+//! curl -i localhost:3000/transfers -H 'Authorization: Bearer ada' -H 'Idempotency-Key: 1' --json '{"id":"a"}'
 //! ```
 
 use std::env;
 
-use axum::{BoxError, Extension, Json, Router, http::StatusCode, routing::post};
+use axum::{
+    BoxError, Extension, Json, Router,
+    extract::FromRequestParts,
+    http::{StatusCode, header::AUTHORIZATION, request::Parts},
+    routing::post,
+};
 use diesel::{ExpressionMethods, QueryResult};
 use diesel_async::{
     AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection,
@@ -26,6 +31,19 @@ diesel::table! {
 const CREATE_TABLE: &str = "SELECT pg_advisory_xact_lock(hashtext('transfers')); \
                             CREATE TABLE IF NOT EXISTS transfers (id text)";
 
+/// Stands in for real authentication: the bearer token is taken for the user's name.
+struct User(String);
+
+impl<S: Sync> FromRequestParts<S> for User {
+    type Rejection = StatusCode;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, StatusCode> {
+        let header = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let name = header.and_then(|value| value.strip_prefix("Bearer "));
+        name.map(|name| Self(name.to_owned())).ok_or(StatusCode::UNAUTHORIZED)
+    }
+}
+
 #[derive(Deserialize, Serialize)]
 struct Transfer {
     id: String,
@@ -38,8 +56,9 @@ async fn insert(db: &mut AsyncPgConnection, transfer: &Transfer) -> QueryResult<
 }
 
 // `max_run` ends a run whose connection has gone silent.
-#[idempotent(scope = shared, lock_ttl = "1s", max_run = "3s")]
+#[idempotent(scope = |user| user.0.clone(), lock_ttl = "1s", max_run = "3s")]
 async fn transfer(
+    user: User,
     mut tx: Tx,
     Json(transfer): Json<Transfer>,
 ) -> Result<Json<Transfer>, StatusCode> {

@@ -6,8 +6,12 @@
 //! use idem_diesel::Tx;
 //! use idem_runtime::{Idempotency, idempotent, store::StoreError};
 //!
-//! #[idempotent]
-//! async fn order(mut tx: Tx) -> Result<StatusCode, StatusCode> {
+//! /// Your authentication middleware puts it in the request.
+//! #[derive(Clone)]
+//! struct User { id: i64 }
+//!
+//! #[idempotent(scope = |user| user.id)]
+//! async fn order(user: Extension<User>, mut tx: Tx) -> Result<StatusCode, StatusCode> {
 //!     let failed = |_| StatusCode::INTERNAL_SERVER_ERROR;
 //!     let db: &mut AsyncPgConnection = tx.connection().await.map_err(failed)?;
 //!     diesel::sql_query("INSERT INTO orders DEFAULT VALUES").execute(db).await.map_err(failed)?;
@@ -25,6 +29,7 @@
 
 mod pool;
 mod session;
+mod tls;
 
 use idem_runtime::{PostgresStore, postgres, store::StoreError};
 
@@ -46,7 +51,9 @@ pub type Tx = postgres::Tx<Pool>;
 ///
 /// # Errors
 ///
-/// As [`PostgresStore::connect`].
+/// As [`PostgresStore::connect`], and if the pool has TLS while the store's connections do not.
 pub async fn store(pool: impl Into<Pool>, url: &str) -> Result<PostgresStore<Pool>, StoreError> {
-    Ok(PostgresStore::connect(url).await?.with_transactions_from(pool.into()))
+    let (store, pool) = (PostgresStore::connect(url).await?, pool.into());
+    tls::check(store.pool(), &pool).await?;
+    Ok(store.with_transactions_from(pool))
 }

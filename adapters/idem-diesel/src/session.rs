@@ -1,12 +1,13 @@
 //! A handler's transaction.
 
-use std::{mem, num::NonZeroU32};
+use std::{fmt, mem, num::NonZeroU32};
 
 use diesel::{
     deserialize::{self, FromSql, QueryableByName},
     pg::Pg,
     result::{Error, QueryResult},
     row::{Field, NamedRow, Row},
+    serialize::{self, Output, ToSql},
     sql_types::{Binary, Bool},
 };
 #[cfg(feature = "bb8")]
@@ -89,7 +90,9 @@ impl postgres::Session for Session {
         parameters: &[&[u8]],
     ) -> QueryResult<Option<bool>> {
         let unbound = diesel::sql_query(statement).into_boxed::<Pg>();
-        let query = parameters.iter().fold(unbound, |query, bytes| query.bind::<Binary, _>(*bytes));
+        let query = parameters
+            .iter()
+            .fold(unbound, |query, bytes| query.bind::<Binary, _>(Unlogged(bytes)));
         let mut rows: Vec<FirstColumn> = query.load(self.connection()).await?;
         Ok(rows.pop().map(|row| row.0))
     }
@@ -113,6 +116,21 @@ impl postgres::Session for Session {
 
     async fn give_back(mut self) {
         self.pooled = None;
+    }
+}
+
+/// A parameter that diesel's instrumentation cannot print, since it may be a response.
+struct Unlogged<'a>(&'a [u8]);
+
+impl fmt::Debug for Unlogged<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "<{} bytes>", self.0.len())
+    }
+}
+
+impl ToSql<Binary, Pg> for Unlogged<'_> {
+    fn to_sql<'b>(&'b self, out: &mut Output<'b, '_, Pg>) -> serialize::Result {
+        ToSql::<Binary, Pg>::to_sql(self.0, out)
     }
 }
 

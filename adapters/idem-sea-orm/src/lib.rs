@@ -6,8 +6,12 @@
 //! use idem_sea_orm::Tx;
 //! use sea_orm::{ConnectionTrait, DatabaseConnection, DatabaseTransaction};
 //!
-//! #[idempotent]
-//! async fn order(mut tx: Tx) -> Result<StatusCode, StatusCode> {
+//! /// Your authentication middleware puts it in the request.
+//! #[derive(Clone)]
+//! struct User { id: i64 }
+//!
+//! #[idempotent(scope = |user| user.id)]
+//! async fn order(user: Extension<User>, mut tx: Tx) -> Result<StatusCode, StatusCode> {
 //!     let failed = |_| StatusCode::INTERNAL_SERVER_ERROR;
 //!     let db: &DatabaseTransaction = tx.connection().await.map_err(failed)?;
 //!     db.execute_unprepared("INSERT INTO orders DEFAULT VALUES").await.map_err(failed)?;

@@ -2,12 +2,17 @@
 //!
 //! ```sh
 //! DATABASE_URL=postgres://localhost/bank PORT=3000 cargo run -p idem-sqlx-08 --example transfers
-//! curl -i localhost:3000/transfers -H 'Idempotency-Key: 1' --json '{"id":"a"}'
+//! curl -i localhost:3000/transfers -H 'Authorization: Bearer ada' -H 'Idempotency-Key: 1' --json '{"id":"a"}'
 //! ```
 
 use std::env;
 
-use axum::{BoxError, Extension, Json, Router, http::StatusCode, routing::post};
+use axum::{
+    BoxError, Extension, Json, Router,
+    extract::FromRequestParts,
+    http::{StatusCode, header::AUTHORIZATION, request::Parts},
+    routing::post,
+};
 use idem_runtime::{Idempotency, idempotent};
 use idem_sqlx_08::Tx;
 use serde::{Deserialize, Serialize};
@@ -17,6 +22,19 @@ use tokio::net::TcpListener;
 /// Without the lock, one of two instances that start at once would fail.
 const CREATE_TABLE: &str = "SELECT pg_advisory_xact_lock(hashtext('transfers')); \
                             CREATE TABLE IF NOT EXISTS transfers (id text)";
+
+/// Stands in for real authentication: the bearer token is taken for the user's name.
+struct User(String);
+
+impl<S: Sync> FromRequestParts<S> for User {
+    type Rejection = StatusCode;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, StatusCode> {
+        let header = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let name = header.and_then(|value| value.strip_prefix("Bearer "));
+        name.map(|name| Self(name.to_owned())).ok_or(StatusCode::UNAUTHORIZED)
+    }
+}
 
 #[derive(Deserialize, Serialize)]
 struct Transfer {
@@ -29,8 +47,9 @@ async fn insert(db: &mut PgConnection, transfer: &Transfer) -> sqlx::Result<()> 
 }
 
 // `max_run` ends a run whose connection has gone silent.
-#[idempotent(scope = shared, lock_ttl = "1s", max_run = "3s")]
+#[idempotent(scope = |user| user.0.clone(), lock_ttl = "1s", max_run = "3s")]
 async fn transfer(
+    user: User,
     mut tx: Tx,
     Json(transfer): Json<Transfer>,
 ) -> Result<Json<Transfer>, StatusCode> {

@@ -5,8 +5,12 @@
 //! use idem_runtime::{Idempotency, idempotent};
 //! use idem_sqlx_08::Tx;
 //!
-//! #[idempotent]
-//! async fn order(mut tx: Tx) -> Result<StatusCode, StatusCode> {
+//! /// Your authentication middleware puts it in the request.
+//! #[derive(Clone)]
+//! struct User { id: i64 }
+//!
+//! #[idempotent(scope = |user| user.id)]
+//! async fn order(user: Extension<User>, mut tx: Tx) -> Result<StatusCode, StatusCode> {
 //!     let failed = |_| StatusCode::INTERNAL_SERVER_ERROR;
 //!     let db: &mut sqlx::PgConnection = tx.connection().await.map_err(failed)?;
 //!     sqlx::query("INSERT INTO orders DEFAULT VALUES").execute(db).await.map_err(failed)?;

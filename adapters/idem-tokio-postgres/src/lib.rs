@@ -5,8 +5,12 @@
 //! use idem_runtime::{Idempotency, idempotent};
 //! use idem_tokio_postgres::Tx;
 //!
-//! #[idempotent]
-//! async fn order(mut tx: Tx) -> Result<StatusCode, StatusCode> {
+//! /// Your authentication middleware puts it in the request.
+//! #[derive(Clone)]
+//! struct User { id: i64 }
+//!
+//! #[idempotent(scope = |user| user.id)]
+//! async fn order(user: Extension<User>, mut tx: Tx) -> Result<StatusCode, StatusCode> {
 //!     let failed = StatusCode::INTERNAL_SERVER_ERROR;
 //!     let db: &deadpool_postgres::Client = tx.connection().await.or(Err(failed))?;
 //!     db.execute("INSERT INTO orders DEFAULT VALUES", &[]).await.or(Err(failed))?;

@@ -31,9 +31,20 @@ mod transfers {
     impl ActiveModelBehavior for ActiveModel {}
 }
 
+/// The app's authentication middleware would put it in the request.
+#[derive(Clone)]
+pub struct User {
+    pub id: i64,
+}
+
 #[debug_handler]
-#[idempotent(required)]
-async fn create(_: State<AppContext>, mut tx: Tx, Json(id): Json<String>) -> Result<Response> {
+#[idempotent(required, scope = |user| user.id)]
+async fn create(
+    _: State<AppContext>,
+    user: Extension<User>,
+    mut tx: Tx,
+    Json(id): Json<String>,
+) -> Result<Response> {
     let transfer = transfers::ActiveModel { id: Set(id) };
     format::json(transfer.insert(tx.connection().await?).await?)
 }

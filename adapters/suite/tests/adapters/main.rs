@@ -20,5 +20,6 @@ mod crashes;
 mod endings;
 mod pooler;
 mod steps;
+mod tls;
 mod transactions;
 mod trouble;
