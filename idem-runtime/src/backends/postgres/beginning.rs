@@ -2,29 +2,16 @@
 
 use std::{error::Error, fmt::Write, io, iter};
 
-use super::{PostgresStore, loan::Loan, tag::Tag};
+use super::{
+    PostgresStore,
+    loan::{GUARD, Loan},
+    tag::Tag,
+};
 use crate::store::{TxSettings, postgres_client::Pool};
 
 const ELSEWHERE: &str = "this pool leads to another database than the one that has idem's records, so nothing can commit through it";
 const IF_READ_ONLY: &str =
     "WHEN current_setting('transaction_read_only') = 'on' THEN 'the server is read-only'";
-
-/// Makes the session read-only outside the transaction that follows. sqlx rolls that transaction
-/// back when a nested `begin` fails or is dropped, and each later write would commit by itself.
-///
-/// Behind a pooler this would reach other clients. So it takes a backend whose own startup message
-/// had sqlx's `extra_float_digits`, which poolers drop or replay as a `SET`. Finding that out is
-/// slow, so the backend remembers the answer. It also takes a default that a reset brings back.
-const GUARD: &str = "SELECT set_config('default_transaction_read_only', 'on', false) WHERE CASE \
-    WHEN current_setting('extra_float_digits') = '1' THEN false \
-    WHEN coalesce(nullif(current_setting('idem.is_direct', true), ''), set_config('idem.is_direct', \
-      (SELECT (source = 'client')::text FROM pg_show_all_settings() WHERE name = 'extra_float_digits'), false))::bool \
-    THEN set_config('default_transaction_read_only', NULL, true) = 'off' END";
-
-/// An expression that undoes [`GUARD`], once its transaction commits.
-pub(super) const LIFT_GUARD: &str = "CASE WHEN current_setting('idem.is_direct', true) = 'true' \
-    AND current_setting('default_transaction_read_only') = 'on' \
-    THEN set_config('default_transaction_read_only', NULL, false) END";
 
 impl<P: Pool> PostgresStore<P> {
     /// Borrows a connection that leads to the records, and begins a transaction on it.

@@ -7,7 +7,7 @@ use std::{io, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{beginning::LIFT_GUARD, scout::Scout, tag::Tag};
+use super::{scout::Scout, tag::Tag};
 use crate::{
     store::postgres_client::{Pool, Session},
     support::task,
@@ -20,6 +20,23 @@ const TIME_TO_RETURN: Duration = Duration::from_secs(5);
 /// After this long a wait for the pool is no longer begun anew, so the pool's own timeout ends it.
 const TIME_TO_FIND_ONE: Duration = Duration::from_secs(30);
 const TRIES: u32 = 3;
+
+/// Makes the session read-only outside the transaction that follows. sqlx rolls that transaction
+/// back when a nested `begin` fails or is dropped, and each later write would commit by itself.
+///
+/// Behind a pooler this would reach other clients. So it takes a backend whose own startup message
+/// had sqlx's `extra_float_digits`, which poolers drop or replay as a `SET`. Finding that out is
+/// slow, so the backend remembers the answer. It also takes a default that a reset brings back.
+pub(super) const GUARD: &str = "SELECT set_config('default_transaction_read_only', 'on', false) WHERE CASE \
+    WHEN current_setting('extra_float_digits') = '1' THEN false \
+    WHEN coalesce(nullif(current_setting('idem.is_direct', true), ''), set_config('idem.is_direct', \
+      (SELECT (source = 'client')::text FROM pg_show_all_settings() WHERE name = 'extra_float_digits'), false))::bool \
+    THEN set_config('default_transaction_read_only', NULL, true) = 'off' END";
+
+/// An expression that undoes [`GUARD`], once its transaction commits.
+pub(super) const LIFT_GUARD: &str = "CASE WHEN current_setting('idem.is_direct', true) = 'true' \
+    AND current_setting('default_transaction_read_only') = 'on' \
+    THEN set_config('default_transaction_read_only', NULL, false) END";
 
 /// Dropping it rolls back, in the background.
 pub(super) struct Loan<P: Pool> {

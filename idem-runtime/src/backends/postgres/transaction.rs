@@ -7,9 +7,8 @@ use futures_util::future::BoxFuture;
 
 use super::{
     PostgresStore,
-    beginning::LIFT_GUARD,
     database::{Database, Login},
-    loan::Loan,
+    loan::{LIFT_GUARD, Loan},
     statements::from_now,
     tag::Tag,
 };
