@@ -199,7 +199,8 @@ async fn a_service_vouches_for_one_guess_at_a_time() {
     let token = from("192.0.2.1:1").header("authorization", "Bearer t").header("cookie", "a=1");
     let api_key = from("192.0.2.1:1").header("x-api-key", "a").header("x-real-ip", "192.0.2.9");
     let (by_token, by_address) = (Some(Scope::authorization("Bearer t")), Some(ip("192.0.2.1")));
-    let cases: [(fn(Builder) -> Builder, _); 4] = [
+    type Vouch = fn(Builder) -> Builder;
+    let cases: [(Vouch, _); 4] = [
         (|builder| builder.trusted_proxies(|_| true), [None, None]),
         (Builder::scope_by_authorization, [by_token.clone(), None]),
         (Builder::scope_by_address, [by_address.clone(), by_address.clone()]),
