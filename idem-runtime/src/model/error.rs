@@ -39,7 +39,8 @@ pub enum Error {
     CommitFailed(StoreError),
     /// The handler was still running at `max_run`, and was dropped.
     TimedOut,
-    /// As many keyed handlers are running as the builder's `max_in_flight` allows.
+    /// As many keyed handlers are running as the builder's `max_in_flight` allows, or the instance
+    /// is shutting down.
     Overloaded,
     /// The service is wired wrongly.
     #[non_exhaustive]
@@ -56,8 +57,8 @@ pub enum Error {
         /// The name of that header: a credential, or one that a proxy adds.
         header: Box<str>,
     },
-    /// The store failed or the lease was lost at a step, so the run was dropped there. A retry
-    /// resumes it.
+    /// The run was dropped at a step or by a shutdown: the store failed, the lease was lost, or the
+    /// step could not go on. A retry resumes it.
     Interrupted(StoreError),
 }
 
@@ -124,6 +125,9 @@ impl fmt::Display for Error {
             Self::ReplayScope => {
                 "This request has already run, under other permissions or another session. Retry as that caller, or look its result up."
             }
+            Self::NotReplayable { cause: SpentCause::StepInDoubt, .. } => {
+                "This request is half done, and someone must check whether one of its steps took effect. Keep this key and retry with it later: a new key would do the finished steps again."
+            }
             Self::NotReplayable { cause, status } => {
                 write!(f, "This request has already run and cannot be replayed: {cause}")?;
                 if let Some(status) = status {
@@ -144,7 +148,7 @@ impl fmt::Display for Error {
                 "The request was interrupted part of the way through. Retry with the same key to finish it."
             }
             Self::Overloaded => {
-                "Too many requests are running, so this one was not run. Retry with the same key."
+                "The service is too busy or is shutting down, so this request was not run. Retry with the same key."
             }
             Self::NotConfigured { fix } => {
                 return write!(f, "Idempotency is not set up correctly on this service: {fix}.");

@@ -1,12 +1,15 @@
 //! Errors, keys, identity, fingerprints and the record format. All of it is pure, and does no I/O.
 
+pub(crate) mod earlier;
 mod error;
 pub(crate) mod fingerprint;
 pub(crate) mod identity;
 pub(crate) mod name;
 mod operator_error;
 mod parse_error;
+pub(crate) mod provider_keys;
 pub(crate) mod record;
+mod state;
 pub(crate) mod steps;
 mod storage_key;
 mod store_error;
@@ -17,7 +20,7 @@ pub use self::{
     error::Error,
     operator_error::OperatorError,
     parse_error::ParseError,
-    record::SpentCause,
+    state::{RunState, SpentCause},
     storage_key::{OwnerToken, StorageKey},
     store_error::StoreError,
 };

@@ -12,7 +12,7 @@ pub enum OperatorError {
     NotFound,
     /// A run holds the key.
     Running,
-    /// The record or the step has a result, and none is ever overwritten.
+    /// The record or the step has a result that a run may have used, so it stays.
     HasResult,
     /// The record has no step of that name.
     NoSuchStep,
@@ -48,16 +48,6 @@ impl OperatorError {
         match error {
             Error::KeyInvalid { reason } => Self::KeyInvalid { reason },
             other => Self::Store(StoreError::new(other)),
-        }
-    }
-
-    /// For the calls that had [`Error`] first.
-    pub(crate) fn into_error(self) -> Error {
-        match self {
-            Self::Running => Error::InProgress,
-            Self::Unsupported(error) | Self::Store(error) => Error::StoreUnavailable(error),
-            Self::KeyInvalid { reason } => Error::KeyInvalid { reason },
-            other => Error::StoreUnavailable(StoreError::new(other)),
         }
     }
 }

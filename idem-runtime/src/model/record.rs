@@ -1,43 +1,55 @@
-//! What a record's data holds. `docs/formats.md` describes it; released versions never change.
+//! What a record's data holds, in format version 3. `docs/formats.md` describes it.
 
-use std::{
-    fmt,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 
-use super::{StoreError, name::Name};
+use super::{
+    RunState, SpentCause,
+    name::Name,
+    provider_keys::{Epoch, Seed},
+    steps::StepName,
+    storage_key::{OwnerToken, StorageKey},
+};
 use crate::support::binary::{Digest, Reader, Sink};
 
-const PLAIN: u8 = 1;
-const ENCRYPTED: u8 = 2;
-/// Added to an encrypted record's ending, so that no change to one byte makes it a plain one.
-const ENCRYPTED_ENDING: u8 = 0x10;
+pub(crate) const VERSION: u8 = 3;
+/// Added to the state's byte, so that no change to one byte makes an encrypted record a plain one.
+pub(crate) const ENCRYPTED_STATE: u8 = 0x10;
+/// One of these is a head's last byte.
+pub(crate) const PLAIN: u8 = b'p';
+pub(crate) const ENCRYPTED: u8 = b'x';
 
-const RUNNING: u8 = 0;
-const RESULT: u8 = 1;
-const SPENT: u8 = 2;
-const UNFINISHED: u8 = 3;
+/// A state's byte is its place here. Only the store's lease tells that a record is running.
+const STORED_STATES: [RunState; 7] = [
+    RunState::Unfinished,
+    RunState::InDoubt,
+    RunState::Parked,
+    RunState::Failed,
+    RunState::Free,
+    RunState::Spent,
+    RunState::Completed,
+];
 
-/// The data of a record that is only there for a moment, and belongs to no request.
-pub(crate) const PLACEHOLDER: Bytes = Bytes::from_static(&[0]);
+/// The `ttl` of a record that never expires. Every store and clock can hold it.
+pub(crate) const FOREVER: Duration = Duration::from_hours(36_500 * 24);
 
-/// Where a store finds the length of the replay scope, which the ending follows. The time before it
-/// takes six bytes until the year 2109.
-pub(crate) const REPLAY_SCOPE_AT: usize = 1 + 6 + 2 * size_of::<Digest>();
-pub(crate) const SPENT_ENDINGS: [u8; 2] = [SPENT, SPENT | ENCRYPTED_ENDING];
-pub(crate) const LARGEST_SPENT: usize = 512;
+pub(crate) fn is_forever(time_left: Duration) -> bool {
+    time_left > FOREVER / 2
+}
 
-/// A test that a database can make too, so that spent keys are found without reading every record.
-pub(crate) fn is_spent(data: &[u8]) -> bool {
-    let length = data.get(REPLAY_SCOPE_AT).filter(|_| data.len() <= LARGEST_SPENT);
-    let ending = length.and_then(|length| data.get(REPLAY_SCOPE_AT + 1 + usize::from(*length)));
-    ending.is_some_and(|ending| SPENT_ENDINGS.contains(ending))
+pub(crate) fn state_byte(state: RunState) -> u8 {
+    STORED_STATES.iter().position(|stored| *stored == state).unwrap_or(0) as u8
+}
+
+/// The state that data of this version was written with.
+pub(crate) fn stored_state(data: &[u8]) -> Option<RunState> {
+    let [VERSION, state, ..] = data else { return None };
+    STORED_STATES.get(usize::from(state & !ENCRYPTED_STATE)).copied()
 }
 
 /// Two digests of one request.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Fingerprint {
     /// Of the body's bytes, which no deploy can change.
     pub(crate) exact: Digest,
@@ -53,65 +65,221 @@ impl Fingerprint {
 
 pub(crate) type ReplayScopeDigest = [u8; 16];
 
-/// Which request a record belongs to. Every record starts with this.
-#[derive(Clone)]
+/// When an operation first claimed its key, in Unix milliseconds. Its steps carry it too.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Birth(pub(crate) u64);
+
+impl Birth {
+    /// It follows tokio's clock where a test has moved that ahead.
+    pub(crate) fn now() -> Self {
+        let real = std::time::Instant::now();
+        let ahead = tokio::time::Instant::now().into_std().saturating_duration_since(real);
+        Self(millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + ahead))
+    }
+
+    /// By the instances' clocks, so no lease or expiry depends on it.
+    pub(crate) fn age(self) -> Duration {
+        Duration::from_millis(Self::now().0.saturating_sub(self.0))
+    }
+}
+
+/// Which operation a record belongs to.
+#[derive(Clone, Default)]
 pub(crate) struct Stamp {
-    /// Only for the operator: nothing is decided by an instance's clock.
-    pub(crate) claimed_at: SystemTime,
+    pub(crate) birth: Birth,
     pub(crate) fingerprint: Fingerprint,
     pub(crate) replay_scope: Option<ReplayScopeDigest>,
     pub(crate) name: Name,
+    /// Its endpoint's. Zero in an earlier release's record.
+    pub(crate) ttl: Duration,
+    pub(crate) epoch: Epoch,
 }
 
-/// How the request's run ended.
-pub(crate) enum Ending {
-    Running,
-    /// Running, with steps that a later run must resume from. The first may be here.
-    Unfinished {
-        events: Bytes,
-    },
-    Result {
-        status: Option<u16>,
-        payload: Bytes,
-    },
-    Spent {
-        status: Option<u16>,
-        cause: SpentCause,
-    },
+impl Stamp {
+    pub(crate) fn seed(&self, key: &StorageKey) -> Seed {
+        Seed::new(key.identity, self.fingerprint.canonical, self.epoch)
+    }
+
+    /// A response has a status, and a job's result has none.
+    pub(crate) fn result(&self, status: Option<u16>, payload_size: usize) -> Draft {
+        let data = RecordData { status, ..RecordData::new(RunState::Completed, self.clone()) };
+        Draft(data.head(payload_size))
+    }
+
+    pub(crate) fn spent(&self, cause: SpentCause, status: Option<u16>) -> Bytes {
+        let spent = RecordData::new(RunState::Spent, self.clone());
+        RecordData { status, cause: Some(cause), ..spent }.encode()
+    }
 }
 
-impl Ending {
-    /// The part that encryption hides.
-    pub(crate) fn secret(&mut self) -> Option<&mut Bytes> {
-        match self {
-            Self::Unfinished { events: secret } | Self::Result { payload: secret, .. } => {
-                Some(secret)
-            }
-            Self::Running | Self::Spent { .. } => None,
+/// Where an earlier release kept an operation's steps, until a run has brought them into the record.
+#[derive(Clone)]
+pub(crate) struct OldJournal {
+    pub(crate) owner: OwnerToken,
+    /// How many entries it is known to have had. They expire, and must not go missing unnoticed.
+    pub(crate) entries: u32,
+    /// Those that the record itself held.
+    pub(crate) events: Bytes,
+}
+
+#[derive(Clone)]
+pub(crate) struct RecordData {
+    pub(crate) state: RunState,
+    pub(crate) stamp: Stamp,
+    /// Of its response, or of its last run's.
+    pub(crate) status: Option<u16>,
+    /// Why it is spent, or how its last run ended. `None` while that run has not said.
+    pub(crate) cause: Option<SpentCause>,
+    pub(crate) runs: u32,
+    /// A step may have had an effect.
+    pub(crate) has_effects: bool,
+    // Encryption hides the rest.
+    pub(crate) failed_step: Option<StepName>,
+    pub(crate) old_journal: Option<OldJournal>,
+    /// The result, as its door wrote it.
+    pub(crate) payload: Bytes,
+}
+
+impl RecordData {
+    pub(crate) fn new(state: RunState, stamp: Stamp) -> Self {
+        Self {
+            state,
+            stamp,
+            status: None,
+            cause: None,
+            runs: 0,
+            has_effects: false,
+            failed_step: None,
+            old_journal: None,
+            payload: Bytes::new(),
         }
     }
+
+    /// Its last run never said how it ended: it died, or is only late.
+    pub(crate) fn is_cut_off(&self) -> bool {
+        self.state.is_open() && self.cause.is_none()
+    }
+
+    /// How long the record is kept once no run holds it.
+    pub(crate) fn ttl(&self) -> Duration {
+        match self.state {
+            RunState::InDoubt | RunState::Parked => FOREVER,
+            RunState::Unfinished if self.has_effects => FOREVER,
+            _ => self.stamp.ttl,
+        }
+    }
+
+    pub(crate) fn encode(&self) -> Bytes {
+        let mut data = self.head(self.payload.len());
+        if self.state != RunState::Completed {
+            data.field(self.failed_step.as_ref().map_or(&[], StepName::encoded));
+            data.byte(self.old_journal.is_some().into());
+            if let Some(OldJournal { owner, entries, events }) = &self.old_journal {
+                data.raw(&owner.to_bytes());
+                data.number((*entries).into());
+                data.field(events);
+            }
+        }
+        data.raw(&self.payload);
+        data.into()
+    }
+
+    fn head(&self, room: usize) -> Vec<u8> {
+        let (stamp, mut data) = (&self.stamp, Vec::with_capacity(160 + room));
+        data.raw(&[VERSION, state_byte(self.state)]);
+        data.number(stamp.birth.0);
+        data.raw(&stamp.fingerprint.exact);
+        data.raw(&stamp.fingerprint.canonical);
+        data.field(stamp.replay_scope.as_ref().map_or(&[], |digest| digest));
+        data.field(stamp.name.encoded());
+        data.number(millis(stamp.ttl));
+        data.number(stamp.epoch.0);
+        data.number(self.status.unwrap_or(0).into());
+        data.byte(self.cause.map_or(0, |cause| cause as u8));
+        data.number(self.runs.into());
+        data.raw(&[self.has_effects.into(), PLAIN]);
+        data
+    }
+
+    /// Fills in what follows the head.
+    pub(crate) fn read_secret(&mut self, secret: Bytes) -> Option<()> {
+        let mut reader = Reader(&secret);
+        if self.state != RunState::Completed {
+            let failed_step = reader.shared_field(&secret)?;
+            self.failed_step = (!failed_step.is_empty()).then(|| StepName::stored(failed_step));
+            if reader.flag()? {
+                self.old_journal = Some(OldJournal {
+                    owner: OwnerToken::from_bytes(reader.array()?),
+                    entries: reader.number()?.try_into().ok()?,
+                    events: reader.shared_field(&secret)?,
+                });
+            }
+        }
+        self.payload = secret.slice_ref(reader.0);
+        Some(())
+    }
+}
+
+/// A record as far as it can be read without a key, or from the start of its data.
+pub(crate) struct Head {
+    pub(crate) data: RecordData,
+    pub(crate) length: usize,
+    pub(crate) is_encrypted: bool,
+}
+
+pub(crate) fn read_head(bytes: &[u8]) -> Option<Head> {
+    let (state, mut reader) = (stored_state(bytes)?, Reader(bytes));
+    let is_encrypted = reader.array::<2>()?[1] & ENCRYPTED_STATE != 0;
+    let stamp = Stamp {
+        birth: Birth(reader.number()?),
+        fingerprint: Fingerprint { exact: reader.array()?, canonical: reader.array()? },
+        replay_scope: read_replay_scope(&mut reader)?,
+        name: Name::stored(reader.field()?),
+        ttl: Duration::from_millis(reader.number()?).min(FOREVER),
+        epoch: Epoch(reader.number()?),
+    };
+    let data = RecordData {
+        status: read_status(&mut reader)?,
+        cause: match reader.byte()? {
+            0 if state != RunState::Spent => None,
+            code => Some(SpentCause::from_code(code)?),
+        },
+        runs: reader.number()?.try_into().ok()?,
+        has_effects: reader.flag()?,
+        ..RecordData::new(state, stamp)
+    };
+    let is_whole = reader.byte()? == if is_encrypted { ENCRYPTED } else { PLAIN };
+    is_whole.then(|| Head { data, length: bytes.len() - reader.0.len(), is_encrypted })
+}
+
+pub(super) fn read_replay_scope(reader: &mut Reader<'_>) -> Option<Option<ReplayScopeDigest>> {
+    match reader.field()? {
+        [] => Some(None),
+        digest => digest.try_into().ok().map(Some),
+    }
+}
+
+pub(super) fn read_status(reader: &mut Reader<'_>) -> Option<Option<u16>> {
+    let status = u16::try_from(reader.number()?).ok()?;
+    Some((status != 0).then_some(status))
+}
+
+fn millis(duration: Duration) -> u64 {
+    duration.as_secs() * 1000 + u64::from(duration.subsec_millis())
 }
 
 /// A result's record, to which its door appends the payload.
-pub(crate) struct Draft {
-    data: Vec<u8>,
-    name: Name,
-}
+pub(crate) struct Draft(Vec<u8>);
 
 impl Draft {
-    /// Writes the record's name as a response's first header.
-    pub(crate) fn name_in_header(&mut self, replay_header: &str) {
-        self.name.write_header(&mut self.data, replay_header);
-    }
-
     pub(crate) fn finish(self) -> Bytes {
-        self.data.into()
+        self.0.into()
     }
 }
 
 impl Sink for Draft {
     fn raw(&mut self, bytes: &[u8]) {
-        self.data.raw(bytes);
+        self.0.raw(bytes);
     }
 }
 
@@ -126,201 +294,5 @@ impl ResultLimit {
 
     pub(crate) fn check(self, size: usize) -> Result<(), SpentCause> {
         if size > self.0 { Err(SpentCause::TooLarge) } else { Ok(()) }
-    }
-}
-
-impl Stamp {
-    pub(crate) fn age(&self) -> Duration {
-        self.claimed_at.elapsed().unwrap_or_default()
-    }
-
-    pub(crate) fn running(&self) -> Bytes {
-        self.head(PLAIN, &Ending::Running, 0).into()
-    }
-
-    pub(crate) fn unfinished(&self, events: &[u8]) -> Bytes {
-        let mut data = self.head(PLAIN, &Ending::Unfinished { events: Bytes::new() }, events.len());
-        data.raw(events);
-        data.into()
-    }
-
-    /// A response has a status, and a job's result has none.
-    pub(crate) fn result(&self, status: Option<u16>, payload_size: usize) -> Draft {
-        let ending = Ending::Result { status, payload: Bytes::new() };
-        Draft { data: self.head(PLAIN, &ending, payload_size), name: self.name.clone() }
-    }
-
-    pub(crate) fn spent(&self, cause: SpentCause, status: Option<u16>) -> Bytes {
-        self.head(PLAIN, &Ending::Spent { status, cause }, 0).into()
-    }
-
-    /// What an encrypted record leaves readable, with room for `extra` bytes after it.
-    pub(crate) fn encrypted_head(&self, ending: &Ending, extra: usize) -> Vec<u8> {
-        self.head(ENCRYPTED, ending, extra)
-    }
-
-    /// All but the ending's secret.
-    fn head(&self, version: u8, ending: &Ending, extra: usize) -> Vec<u8> {
-        let since_epoch =
-            self.claimed_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let mut data = Vec::with_capacity(144 + extra);
-        data.byte(version);
-        data.number(since_epoch.as_secs() * 1000 + u64::from(since_epoch.subsec_millis()));
-        data.raw(&self.fingerprint.exact);
-        data.raw(&self.fingerprint.canonical);
-        data.field(self.replay_scope.as_ref().map_or(&[], |digest| digest));
-        let mark = if version == ENCRYPTED { ENCRYPTED_ENDING } else { 0 };
-        match *ending {
-            Ending::Running => data.byte(RUNNING | mark),
-            Ending::Unfinished { .. } => data.byte(UNFINISHED | mark),
-            Ending::Result { status, .. } => {
-                data.byte(RESULT | mark);
-                data.number(status.unwrap_or(0).into());
-            }
-            Ending::Spent { status, cause } => {
-                data.byte(SPENT | mark);
-                data.number(status.unwrap_or(0).into());
-                data.byte(cause as u8);
-            }
-        }
-        match (version, ending) {
-            (PLAIN, Ending::Result { status: Some(_), .. }) => {}
-            (PLAIN, Ending::Result { status: None, .. }) => self.name.write_blanks(&mut data),
-            _ => self.name.write_field(&mut data),
-        }
-        data
-    }
-}
-
-/// A record's data, as far as it can be read without a key.
-pub(crate) struct Decoded {
-    pub(crate) stamp: Stamp,
-    /// If the record is encrypted, its secret is empty.
-    pub(crate) ending: Ending,
-    /// Where the head ends, if the record is encrypted.
-    pub(crate) encrypted_from: Option<usize>,
-}
-
-/// It also reads data of which only the start is there.
-pub(crate) fn decode(data: &Bytes) -> Result<Decoded, StoreError> {
-    read(data).ok_or_else(StoreError::unreadable)
-}
-
-fn read(data: &Bytes) -> Option<Decoded> {
-    let mut reader = Reader(data);
-    let (is_encrypted, mark) = match reader.byte()? {
-        PLAIN => (false, 0),
-        ENCRYPTED => (true, ENCRYPTED_ENDING),
-        _ => return None,
-    };
-    let claimed_at = SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(reader.number()?))?;
-    let fingerprint = Fingerprint { exact: reader.array()?, canonical: reader.array()? };
-    let replay_scope = match reader.field()? {
-        [] => None,
-        digest => Some(digest.try_into().ok()?),
-    };
-    let mut ending = match reader.byte()? ^ mark {
-        RUNNING => Ending::Running,
-        UNFINISHED => Ending::Unfinished { events: Bytes::new() },
-        RESULT => Ending::Result { status: status(&mut reader)?, payload: Bytes::new() },
-        SPENT => Ending::Spent {
-            status: status(&mut reader)?,
-            cause: SpentCause::from_code(reader.byte()?)?,
-        },
-        _ => return None,
-    };
-    let name = match (is_encrypted, &ending) {
-        (true, _) | (_, Ending::Unfinished { .. }) => Name::read_field(&mut reader)?,
-        (_, Ending::Result { status: None, .. }) => Name::read_blanks(&mut reader),
-        // The headers follow the byte for the encoding.
-        (_, Ending::Result { .. }) => {
-            Name::read_header(&mut Reader(reader.0.get(1..).unwrap_or_default()))
-                .unwrap_or_default()
-        }
-        _ => Name::read_field(&mut reader).unwrap_or_default(),
-    };
-    if let Some(secret) = ending.secret().filter(|_| !is_encrypted) {
-        *secret = data.slice_ref(reader.0);
-    }
-    Some(Decoded {
-        stamp: Stamp { claimed_at, fingerprint, replay_scope, name },
-        ending,
-        encrypted_from: is_encrypted.then(|| data.len() - reader.0.len()),
-    })
-}
-
-fn status(reader: &mut Reader<'_>) -> Option<Option<u16>> {
-    let status = u16::try_from(reader.number()?).ok()?;
-    Some((status != 0).then_some(status))
-}
-
-/// Why a request that has run cannot be replayed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum SpentCause {
-    /// It failed, under `release_on_error = false`.
-    Failed = 1,
-    /// It panicked.
-    Panicked = 2,
-    /// Its process died, or its future was dropped, under `release_on_error = false`.
-    Crashed = 3,
-    /// It, or its response's stream, passed `max_run`.
-    TimedOut = 4,
-    /// Its result was larger than the response limit.
-    TooLarge = 5,
-    /// Its response's stream failed.
-    StreamFailed = 6,
-    /// It answered with server-sent events or an upgrade.
-    LiveConnection = 7,
-    /// Its result cannot take the form that is asked for: it does not serialize, no longer
-    /// deserializes, or has a content encoding that the retry does not accept.
-    Incompatible = 8,
-    /// One of its at-most-once steps began, and nothing says whether it took effect.
-    StepInDoubt = 9,
-    /// Its response was a secret, which the handler kept out of the store.
-    Withheld = 10,
-}
-
-impl SpentCause {
-    /// A step in doubt is never stored as a cause, since it leaves its operation unfinished.
-    pub(super) fn from_code(code: u8) -> Option<Self> {
-        use SpentCause::*;
-        [Failed, Panicked, Crashed, TimedOut, TooLarge, StreamFailed, LiveConnection, Incompatible]
-            .into_iter()
-            .chain([Withheld])
-            .find(|cause| *cause as u8 == code)
-    }
-
-    /// The stable name of this cause, such as `too_large`.
-    pub fn code(self) -> &'static str {
-        match self {
-            Self::Failed => "failed",
-            Self::Panicked => "panicked",
-            Self::Crashed => "crashed",
-            Self::TimedOut => "timed_out",
-            Self::TooLarge => "too_large",
-            Self::StreamFailed => "stream_failed",
-            Self::LiveConnection => "live_connection",
-            Self::Incompatible => "incompatible",
-            Self::StepInDoubt => "step_in_doubt",
-            Self::Withheld => "withheld",
-        }
-    }
-}
-
-impl fmt::Display for SpentCause {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Failed => "it failed",
-            Self::Panicked => "it panicked",
-            Self::Crashed => "it was cut off before it finished",
-            Self::TimedOut => "it ran too long",
-            Self::TooLarge => "its result was too large to store",
-            Self::StreamFailed => "its response broke off",
-            Self::LiveConnection => "it opened an event stream or upgraded the connection",
-            Self::Incompatible => "its result cannot be given in the form that is asked for",
-            Self::StepInDoubt => "one of its steps may or may not have taken effect",
-            Self::Withheld => "its response held a secret, which is shown only once",
-        })
     }
 }

@@ -1,22 +1,22 @@
 //! What is stored of an operation's steps. `docs/formats.md` describes it.
 
+use std::collections::HashMap;
+
 use bytes::Bytes;
 
 use super::{
-    OwnerToken, SpentCause, StorageKey, StoreError,
-    identity::{KeyPart, KeyWriter, lone_string, text_of},
-    record::PLACEHOLDER,
+    SpentCause, StoreError,
+    identity::{KeyPart, KeyWriter, text_of},
 };
-use crate::support::binary::{Digest, Hasher, Purpose, Reader, Sink};
+use crate::support::binary::{Reader, Sink};
 
-/// No record of a request starts with any of these.
-const EVENTS: u8 = b'e';
-const SEAL: u8 = b's';
-pub(crate) const ENCRYPTED_ENTRY: u8 = b'x';
-
-const IN_DOUBT: u8 = 0;
+const BEGUN: u8 = 0;
 const FINISHED: u8 = 1;
 const UNSTORABLE: u8 = 2;
+const FAILED: u8 = 3;
+const NOT_DONE: u8 = 4;
+const SETTLED: u8 = 5;
+const USED: u8 = 6;
 
 /// A step's name, as the parts that it was written from.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -25,6 +25,10 @@ pub(crate) struct StepName(Bytes);
 impl StepName {
     pub(crate) fn of(name: &impl KeyPart) -> Self {
         Self(Bytes::copy_from_slice(KeyWriter::of(name).encoded()))
+    }
+
+    pub(super) fn stored(encoded: Bytes) -> Self {
+        Self(encoded)
     }
 
     pub(crate) fn encoded(&self) -> &[u8] {
@@ -37,98 +41,163 @@ impl StepName {
     }
 }
 
-/// What became of a step. A later one replaces an earlier one of the same name.
+/// What happened to a step.
 #[derive(Clone)]
-pub(crate) enum StepOutcome {
-    /// An at-most-once step has begun.
-    InDoubt,
+pub(crate) enum Event {
+    /// An at-most-once step is about to start.
+    Begun,
     /// Its result, as JSON.
     Finished(Bytes),
     /// It succeeded, and its result could not be stored.
     Unstorable(SpentCause),
+    /// The text of a `try_step`'s error.
+    Failed(Bytes),
+    /// It had begun, and had no effect.
+    NotDone,
+    /// The result that an operator gave it, which can still be corrected.
+    Settled(Bytes),
+    /// A run has gone on from that result.
+    Used,
 }
 
-pub(crate) type Event = (StepName, StepOutcome);
+impl Event {
+    pub(crate) fn leaves_doubt(&self) -> bool {
+        matches!(self, Self::Begun | Self::Unstorable(_))
+    }
 
-pub(crate) fn write_event(out: &mut impl Sink, name: &StepName, outcome: &StepOutcome) {
-    out.field(&name.0);
-    match outcome {
-        StepOutcome::InDoubt => out.byte(IN_DOUBT),
-        StepOutcome::Finished(json) => {
-            out.byte(FINISHED);
-            out.field(json);
+    pub(crate) fn json(&self) -> Option<&Bytes> {
+        if let Self::Finished(json) | Self::Settled(json) = self { Some(json) } else { None }
+    }
+
+    pub(crate) fn write(&self, name: &StepName, out: &mut impl Sink) {
+        out.field(&name.0);
+        let (code, content) = match self {
+            Self::Begun => return out.byte(BEGUN),
+            Self::NotDone => return out.byte(NOT_DONE),
+            Self::Used => return out.byte(USED),
+            Self::Unstorable(cause) => return out.raw(&[UNSTORABLE, *cause as u8]),
+            Self::Finished(json) => (FINISHED, json),
+            Self::Failed(text) => (FAILED, text),
+            Self::Settled(json) => (SETTLED, json),
+        };
+        out.byte(code);
+        out.field(content);
+    }
+
+    fn read(reader: &mut Reader<'_>, whole: &Bytes) -> Option<(StepName, Self)> {
+        let name = StepName(reader.shared_field(whole)?);
+        let event = match reader.byte()? {
+            BEGUN => Self::Begun,
+            FINISHED => Self::Finished(reader.shared_field(whole)?),
+            UNSTORABLE => Self::Unstorable(SpentCause::from_code(reader.byte()?)?),
+            FAILED => Self::Failed(reader.shared_field(whole)?),
+            NOT_DONE => Self::NotDone,
+            SETTLED => Self::Settled(reader.shared_field(whole)?),
+            USED => Self::Used,
+            _ => return None,
+        };
+        Some((name, event))
+    }
+}
+
+/// A step's place in the order in which an operation's steps finished.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank(u64);
+
+/// Where each of an operation's steps stands, after its events.
+#[derive(Default)]
+pub(crate) struct History {
+    steps: HashMap<StepName, (Rank, Event)>,
+    events: u64,
+    doubts: usize,
+}
+
+impl History {
+    pub(crate) fn add(&mut self, name: StepName, event: Event) {
+        self.events += 1;
+        let before = self.steps.remove(&name);
+        self.doubts -= usize::from(before.as_ref().is_some_and(|(_, it)| it.leaves_doubt()));
+        let now = match (event, before) {
+            (Event::Used, Some((rank, Event::Settled(json)))) => {
+                Some((rank, Event::Finished(json)))
+            }
+            (Event::Used, before) => before,
+            (Event::NotDone, _) => None,
+            (event, _) => Some((Rank(self.events), event)),
+        };
+        self.doubts += usize::from(now.as_ref().is_some_and(|(_, it)| it.leaves_doubt()));
+        self.steps.extend(now.map(|now| (name, now)));
+    }
+
+    pub(crate) fn add_stored(&mut self, events: &Bytes) -> Result<(), StoreError> {
+        let mut reader = Reader(events);
+        while !reader.is_empty() {
+            let (name, event) =
+                Event::read(&mut reader, events).ok_or_else(StoreError::unreadable)?;
+            self.add(name, event);
         }
-        StepOutcome::Unstorable(cause) => out.raw(&[UNSTORABLE, *cause as u8]),
+        Ok(())
     }
-}
 
-pub(crate) fn read_events(events: &Bytes) -> Result<Vec<Event>, StoreError> {
-    let mut reader = Reader(events);
-    let mut next = || {
-        let name = (!reader.is_empty()).then(|| reader.shared_field(events))?;
-        let event = name.and_then(|name| {
-            let outcome = match reader.byte()? {
-                IN_DOUBT => StepOutcome::InDoubt,
-                FINISHED => StepOutcome::Finished(reader.shared_field(events)?),
-                UNSTORABLE => StepOutcome::Unstorable(SpentCause::from_code(reader.byte()?)?),
-                _ => return None,
-            };
-            Some((StepName(name), outcome))
-        });
-        Some(event.ok_or_else(StoreError::unreadable))
-    };
-    std::iter::from_fn(&mut next).collect()
-}
+    pub(crate) fn get(&self, name: &StepName) -> Option<&(Rank, Event)> {
+        self.steps.get(name)
+    }
 
-/// One record of a journal.
-pub(crate) enum Entry {
-    Events(Bytes),
-    /// The journal ends here, so its holder can add nothing.
-    Seal,
-}
-
-impl Entry {
-    pub(crate) fn encode(&self) -> Bytes {
-        match self {
-            Self::Events(events) => [&[EVENTS], &events[..]].concat().into(),
-            Self::Seal => Bytes::from_static(&[SEAL]),
+    /// The handler has the step's result, so the copy here is of no more use.
+    pub(crate) fn discard_result(&mut self, name: &StepName) {
+        if let Some((_, Event::Finished(json))) = self.steps.get_mut(name) {
+            *json = Bytes::new();
         }
     }
 
-    pub(crate) fn decode(data: &Bytes) -> Result<Self, StoreError> {
-        match data[..] {
-            [EVENTS, ..] => Ok(Self::Events(data.slice(1..))),
-            [SEAL] => Ok(Self::Seal),
-            _ => Err(StoreError::unreadable()),
-        }
+    pub(crate) fn is_empty(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &StepName> {
+        self.steps.keys()
+    }
+
+    pub(crate) fn in_order(&self) -> impl Iterator<Item = (&StepName, &Event)> {
+        let mut steps = Vec::from_iter(&self.steps);
+        steps.sort_unstable_by_key(|(_, (rank, _))| *rank);
+        steps.into_iter().map(|(name, (_, event))| (name, event))
+    }
+
+    pub(crate) fn step_in_doubt(&self) -> Option<&StepName> {
+        let mut steps = (self.doubts > 0).then(|| self.in_order())?;
+        steps.find(|(_, event)| event.leaves_doubt()).map(|(name, _)| name)
+    }
+
+    /// Whether any step would be in doubt after this event.
+    pub(crate) fn is_in_doubt_after(&self, name: &StepName, event: &Event) -> bool {
+        let own = self.get(name).is_some_and(|(_, before)| before.leaves_doubt());
+        event.leaves_doubt() || self.doubts > usize::from(own)
     }
 }
 
-/// Whether a record is an entry, or about to become one, and so no request's own.
-pub(crate) fn is_entry(data: &[u8]) -> bool {
-    matches!(data, [EVENTS | ENCRYPTED_ENTRY, ..] | [SEAL]) || data == PLACEHOLDER
+/// What one stored entry of events says about itself. Encryption leaves it readable.
+#[derive(Clone, Copy)]
+pub(crate) struct EntryHead {
+    /// When its operation began. An earlier release can delete a record and leave its entries.
+    pub(crate) birth: u64,
+    pub(crate) place: u32,
+    /// A step is in doubt as long as this is the last entry. So the last one tells the state.
+    pub(crate) leaves_doubt: bool,
 }
 
-/// What other services are given to recognise a call. The `seed` is the record's identity and the
-/// request's canonical digest.
-pub(crate) fn derived_key(seed: &[Digest; 2], purpose: Purpose, label: &[u8]) -> String {
-    let mut hasher = Hasher::new(purpose);
-    hasher.raw(seed.as_flattened());
-    hasher.field(label);
-    uuid::Builder::from_random_bytes(hasher.finish_short()).into_uuid().to_string()
-}
-
-pub(crate) fn step_key(seed: &[Digest; 2], name: &StepName) -> String {
-    match lone_string(name.encoded()) {
-        Some(label) => derived_key(seed, Purpose::Downstream, label),
-        None => derived_key(seed, Purpose::StepKey, name.encoded()),
+impl EntryHead {
+    pub(crate) fn write(&self, out: &mut impl Sink) {
+        out.number(self.birth);
+        out.number(self.place.into());
+        out.byte(self.leaves_doubt.into());
     }
-}
 
-/// The key of the first entry in the journal of `record`, while that belongs to `owner`.
-pub(crate) fn first_entry(record: &StorageKey, owner: OwnerToken) -> StorageKey {
-    let mut hasher = Hasher::new(Purpose::Journal);
-    hasher.raw(&record.identity);
-    hasher.raw(&owner.to_bytes());
-    StorageKey { identity: hasher.finish(), ..record.clone() }.at_place(0)
+    pub(crate) fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        Some(Self {
+            birth: reader.number()?,
+            place: reader.number()?.try_into().ok()?,
+            leaves_doubt: reader.flag()?,
+        })
+    }
 }

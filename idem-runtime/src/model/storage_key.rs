@@ -26,21 +26,6 @@ impl StorageKey {
         self.prefix.as_str()
     }
 
-    /// The key after this one in a series: its last eight digits count up by one.
-    pub fn next(&self) -> Self {
-        self.at_place(self.place().wrapping_add(1))
-    }
-
-    pub(crate) fn place(&self) -> u32 {
-        u32::from_be_bytes(std::array::from_fn(|index| self.identity[28 + index]))
-    }
-
-    pub(crate) fn at_place(&self, place: u32) -> Self {
-        let mut key = self.clone();
-        key.identity[28..].copy_from_slice(&place.to_be_bytes());
-        key
-    }
-
     /// For logs. The scope's digest is left out: it is not salted, and may be a password's.
     pub(crate) fn logged(&self) -> impl fmt::Display {
         Hex(&self.identity)
@@ -108,18 +93,7 @@ pub struct OwnerToken([u8; 16]);
 
 impl OwnerToken {
     pub(crate) fn random() -> Self {
-        Self(rand::random::<u128>().to_le_bytes()).unmarked()
-    }
-
-    /// The token that the same run has once its record has steps.
-    pub(crate) fn marked(mut self) -> Self {
-        self.0[15] |= 1;
-        self
-    }
-
-    pub(crate) fn unmarked(mut self) -> Self {
-        self.0[15] &= !1;
-        self
+        Self(crate::support::fresh_bytes())
     }
 
     /// The token that [`to_bytes`](Self::to_bytes) gave these bytes for.

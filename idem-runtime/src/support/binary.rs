@@ -132,6 +132,10 @@ impl<'a> Reader<'a> {
         self.0.split_off_first().copied()
     }
 
+    pub(crate) fn flag(&mut self) -> Option<bool> {
+        self.byte().filter(|byte| *byte <= 1).map(|byte| byte == 1)
+    }
+
     pub(crate) fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
         self.0.split_off(..N)?.try_into().ok()
     }

@@ -16,11 +16,34 @@ pub(crate) async fn within<F: Future + Unpin>(
     deadline: impl FnOnce() -> Instant,
     mut future: F,
 ) -> Option<F::Output> {
-    match poll_fn(|context| Poll::Ready(Pin::new(&mut future).poll(context))).await {
-        Poll::Ready(output) => Some(output),
+    match if_ready(&mut future).await {
         // Boxed, so that the timer does not enlarge every future that may need one.
-        Poll::Pending => Box::pin(tokio::time::timeout_at(deadline(), future)).await.ok(),
+        None => Box::pin(tokio::time::timeout_at(deadline(), future)).await.ok(),
+        ready => ready,
     }
+}
+
+/// Polls `future` once.
+pub(crate) fn if_ready<F: Future + Unpin>(
+    future: &mut F,
+) -> impl Future<Output = Option<F::Output>> {
+    poll_fn(|context| match Pin::new(&mut *future).poll(context) {
+        Poll::Ready(output) => Poll::Ready(Some(output)),
+        Poll::Pending => Poll::Ready(None),
+    })
+}
+
+/// Lets whatever is polled beside the caller have a turn first.
+pub(crate) async fn yield_once() {
+    let mut has_yielded = false;
+    poll_fn(|context| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 /// Pauses that double up to a limit.
