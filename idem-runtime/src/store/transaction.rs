@@ -6,15 +6,24 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::{Claim, OwnerToken, StorageKey, Store, StoreError, TxSettings};
+use super::{OwnerToken, StorageKey, Store, StoreError, TxSettings};
 
-/// A completed record: the arguments of `Store::complete` and `Store::insert`.
+/// A completed record: the arguments of `Store::complete`.
 #[derive(Clone)]
 pub struct Completion {
     pub(crate) key: StorageKey,
     pub(crate) owner: OwnerToken,
     pub(crate) data: Bytes,
     pub(crate) ttl: Duration,
+}
+
+/// The arguments of `Store::append_step`.
+#[derive(Clone)]
+pub struct StepEntry {
+    pub(crate) key: StorageKey,
+    pub(crate) owner: OwnerToken,
+    pub(crate) place: u32,
+    pub(crate) data: Bytes,
 }
 
 /// The lease that a transaction is begun under, and that it needs in order to commit.
@@ -29,15 +38,9 @@ pub struct Fence {
 /// What a transaction writes to the store. It commits only if the run's record is still its own.
 pub enum FencedWrite {
     Complete(Completion),
-    Replace {
-        claim: Claim,
-        previous: OwnerToken,
-    },
-    /// `under` is the run's record, which has the same owner.
-    Insert {
-        record: Completion,
-        under: StorageKey,
-    },
+    /// The record has steps, which go with it.
+    CompleteWithSteps(Completion),
+    Append(StepEntry),
 }
 
 pub enum Commit {

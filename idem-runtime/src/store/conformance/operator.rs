@@ -6,10 +6,9 @@ use super::subject::{
     Checked, LONG, RACES, SHORT, Subject, any_bytes, ensure, let_short_pass, record, winners,
 };
 use crate::{
-    model::SpentCause,
-    model::record::{Fingerprint, Stamp},
+    model::{RunState, SpentCause, record::Stamp},
     store::{
-        Among, Listed, OwnerToken, Query, Record,
+        Listed, OwnerToken, Query, Record,
         RecordState::{Completed, LeaseEnded, Leased},
         StorageKey, Store,
     },
@@ -106,19 +105,14 @@ pub(super) async fn a_narrow_query_finds_what_it_wants(it: Subject) -> Checked {
     let claim = it.claimed(SHORT, LONG).await?;
     it.store.renew(&it.key, claim.owner, LONG * 2, LONG * 2).await?;
     for replay_scope in [None, Some([2; 16])] {
-        let fingerprint = Fingerprint { exact: [2; 32], canonical: [2; 32] };
-        let stamp = Stamp {
-            claimed_at: std::time::SystemTime::now(),
-            fingerprint,
-            replay_scope,
-            name: Default::default(),
-        };
+        let stamp = Stamp { replay_scope, ..Stamp::default() };
         it.in_same_scope().completed(stamp.spent(SpentCause::TooLarge, Some(200)), LONG).await?;
     }
     let_short_pass().await;
 
     let by_identity = Query { prefix: None, scope: None, ..Query::of(&it.key) };
-    let in_progress = Query { among: Among::InProgress, prefix: None, ..it.query_for_scope() };
+    let in_progress =
+        Query { state: Some(RunState::Running), prefix: None, ..it.query_for_scope() };
     for query in [Query::of(&it.key), by_identity, in_progress] {
         let Some(found) = it.lists(query).await? else { return Ok(()) };
         let is_renewed = |it: &Listed| {
@@ -129,7 +123,7 @@ pub(super) async fn a_narrow_query_finds_what_it_wants(it: Subject) -> Checked {
             "a record must be listed with the lease and expiry of its last renewal",
         )?;
     }
-    let spent = it.lists(Query { among: Among::Spent, ..it.query_for_scope() }).await?;
+    let spent = it.lists(Query { state: Some(RunState::Spent), ..it.query_for_scope() }).await?;
     ensure(
         spent.is_none_or(|spent| spent.len() == 2),
         "a page must have every record that its query wants",

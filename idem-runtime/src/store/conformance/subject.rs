@@ -56,7 +56,9 @@ impl Subject {
     }
 
     pub(super) fn new_claim(&self, lease: Duration, ttl: Duration) -> Claim {
-        Claim::new(self.key.clone(), OwnerToken::random(), any_bytes(90), lease, ttl)
+        // No format starts with this byte, so a listing takes the record for one that is open.
+        let data = [&[u8::MAX], &any_bytes(89)[..]].concat().into();
+        Claim::new(self.key.clone(), OwnerToken::random(), data, lease, ttl)
     }
 
     pub(crate) async fn claimed(&self, lease: Duration, ttl: Duration) -> Checked<Claim> {

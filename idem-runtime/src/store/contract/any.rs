@@ -5,10 +5,10 @@ use std::{any::Any, fmt, sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::{Claim, Claimed, Finding, Page, Query, Record, Store};
+use super::{Claim, Claimed, Finding, Page, Query, Record, StepRange, Store, with_store_calls};
 use crate::model::{OwnerToken, StorageKey, StoreError};
 
-pub(crate) type Reply<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
+type Pending<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
 
 /// Any store behind one type. Cheap to clone.
 ///
@@ -22,7 +22,7 @@ pub(crate) type Reply<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct AnyStore(pub(crate) Arc<dyn Erased>);
+pub struct AnyStore(Arc<dyn erased::Erased>);
 
 impl AnyStore {
     /// Hides the type of `store`.
@@ -44,24 +44,6 @@ impl AnyStore {
         const DEEPEST: usize = 64;
         std::iter::successors(Some(self.clone()), Store::wrapped).take(DEEPEST)
     }
-
-    /// Makes an optional call on the outermost store that has it.
-    async fn first_to_support<T, F>(
-        &self,
-        method: &'static str,
-        call: impl Fn(Self) -> F,
-    ) -> Result<T, StoreError>
-    where
-        F: Future<Output = Result<T, StoreError>>,
-    {
-        for store in Vec::from_iter(self.layers()) {
-            match call(store).await {
-                Err(error) if error.is_unsupported() => {}
-                answer => return answer,
-            }
-        }
-        Err(StoreError::unsupported(method))
-    }
 }
 
 impl fmt::Debug for AnyStore {
@@ -70,226 +52,74 @@ impl fmt::Debug for AnyStore {
     }
 }
 
-/// [`Store`] as a trait object. A claim owns its arguments, so that it can outlive its request.
-pub(crate) trait Erased: Any + Send + Sync {
-    fn boxed_claim(self: Arc<Self>, claim: Claim) -> Reply<'static, Claimed>;
-    fn boxed_take_over(self: Arc<Self>, claim: Claim, previous: OwnerToken)
-    -> Reply<'static, bool>;
-    fn boxed_renew<'a>(
-        &'a self,
-        key: &'a StorageKey,
-        owner: OwnerToken,
-        lease: Duration,
-        ttl: Duration,
-    ) -> Reply<'a, bool>;
-    fn boxed_complete<'a>(
-        &'a self,
-        key: &'a StorageKey,
-        owner: OwnerToken,
-        data: Bytes,
-        ttl: Duration,
-    ) -> Reply<'a, bool>;
-    fn boxed_release<'a>(&'a self, key: &'a StorageKey, owner: OwnerToken) -> Reply<'a, ()>;
-    fn boxed_get<'a>(&'a self, key: &'a StorageKey) -> Reply<'a, Option<Record>>;
-    fn boxed_forget<'a>(&'a self, key: &'a StorageKey, owner: OwnerToken) -> Reply<'a, bool>;
-    fn boxed_insert<'a>(
-        &'a self,
-        key: &'a StorageKey,
-        owner: OwnerToken,
-        data: Bytes,
-        ttl: Duration,
-    ) -> Reply<'a, bool>;
-    fn boxed_replace<'a>(&'a self, claim: &'a Claim, previous: OwnerToken) -> Reply<'a, bool>;
-    fn boxed_get_series<'a>(&'a self, first: &'a StorageKey) -> Reply<'a, Vec<Record>>;
-    fn boxed_list<'a>(&'a self, query: &'a Query) -> Reply<'a, Page>;
-    fn boxed_amend<'a>(
-        &'a self,
-        key: &'a StorageKey,
-        previous: OwnerToken,
-        owner: OwnerToken,
-        data: Bytes,
-        ttl: Duration,
-    ) -> Reply<'a, bool>;
-    fn boxed_diagnose(&self) -> Reply<'_, Vec<Finding>>;
-    fn erased_wrapped(&self) -> Option<AnyStore>;
-    fn is_in_this_process(&self) -> bool;
+macro_rules! erase {
+    ($(
+        $(#[$doc:meta])*
+        fn $call:ident($($subject:ident: &$of:ty)?; $($name:ident: $ty:ty),*) -> $answer:ty $(= $default:ident)?;
+    )*) => {
+        mod erased {
+            use super::*;
+
+            /// [`Store`] as a trait object.
+            pub(super) trait Erased: Any + Send + Sync {
+                $(fn $call<'a>(&'a self, $($subject: &'a $of,)? $($name: $ty),*) -> Pending<'a, $answer>;)*
+                fn keeps_steps(&self) -> bool;
+                fn wrapped(&self) -> Option<AnyStore>;
+                fn is_in_this_process(&self) -> bool;
+            }
+
+            impl<S: Store> Erased for S {
+                $(fn $call<'a>(&'a self, $($subject: &'a $of,)? $($name: $ty),*) -> Pending<'a, $answer> {
+                    Box::pin(Store::$call(self, $($subject,)? $($name),*))
+                })*
+
+                fn keeps_steps(&self) -> bool {
+                    Store::keeps_steps(self)
+                }
+
+                fn wrapped(&self) -> Option<AnyStore> {
+                    Store::wrapped(self)
+                }
+
+                fn is_in_this_process(&self) -> bool {
+                    self.__is_in_this_process()
+                }
+            }
+        }
+
+        impl Store for AnyStore {
+            $(fn $call(&self, $($subject: &$of,)? $($name: $ty),*) -> impl Future<Output = Result<$answer, StoreError>> + Send {
+                erase!(@body self.$call($($subject,)? $($name,)*) $($default)?)
+            })*
+
+            fn keeps_steps(&self) -> bool {
+                self.0.keeps_steps() || self.layers().any(|store| store.0.keeps_steps())
+            }
+
+            fn wrapped(&self) -> Option<AnyStore> {
+                self.0.wrapped()
+            }
+
+            fn __is_in_this_process(&self) -> bool {
+                self.0.is_in_this_process()
+            }
+        }
+    };
+    // An optional call goes to the outermost store that has it.
+    (@body $this:ident.$call:ident($($name:ident,)*) unsupported) => {
+        async move {
+            for store in $this.layers() {
+                match store.0.$call($(Clone::clone(&$name)),*).await {
+                    Err(error) if error.is_unsupported() => {}
+                    answer => return answer,
+                }
+            }
+            Err(StoreError::unsupported(stringify!($call)))
+        }
+    };
+    (@body $this:ident.$call:ident($($name:ident,)*) $($default:ident)?) => {
+        async move { $this.0.$call($($name),*).await }
+    };
 }
 
-impl<S: Store> Erased for S {
-    fn boxed_claim(self: Arc<Self>, claim: Claim) -> Reply<'static, Claimed> {
-        Box::pin(async move { self.claim(&claim).await })
-    }
-
-    fn boxed_take_over(
-        self: Arc<Self>,
-        claim: Claim,
-        previous: OwnerToken,
-    ) -> Reply<'static, bool> {
-        Box::pin(async move { self.take_over(&claim, previous).await })
-    }
-
-    fn boxed_renew<'a>(
-        &'a self,
-        key: &'a StorageKey,
-        owner: OwnerToken,
-        lease: Duration,
-        ttl: Duration,
-    ) -> Reply<'a, bool> {
-        Box::pin(self.renew(key, owner, lease, ttl))
-    }
-
-    fn boxed_complete<'a>(
-        &'a self,
-        key: &'a StorageKey,
-        owner: OwnerToken,
-        data: Bytes,
-        ttl: Duration,
-    ) -> Reply<'a, bool> {
-        Box::pin(self.complete(key, owner, data, ttl))
-    }
-
-    fn boxed_release<'a>(&'a self, key: &'a StorageKey, owner: OwnerToken) -> Reply<'a, ()> {
-        Box::pin(self.release(key, owner))
-    }
-
-    fn boxed_get<'a>(&'a self, key: &'a StorageKey) -> Reply<'a, Option<Record>> {
-        Box::pin(self.get(key))
-    }
-
-    fn boxed_forget<'a>(&'a self, key: &'a StorageKey, owner: OwnerToken) -> Reply<'a, bool> {
-        Box::pin(self.forget(key, owner))
-    }
-
-    fn boxed_insert<'a>(
-        &'a self,
-        key: &'a StorageKey,
-        owner: OwnerToken,
-        data: Bytes,
-        ttl: Duration,
-    ) -> Reply<'a, bool> {
-        Box::pin(self.insert(key, owner, data, ttl))
-    }
-
-    fn boxed_replace<'a>(&'a self, claim: &'a Claim, previous: OwnerToken) -> Reply<'a, bool> {
-        Box::pin(self.replace(claim, previous))
-    }
-
-    fn boxed_get_series<'a>(&'a self, first: &'a StorageKey) -> Reply<'a, Vec<Record>> {
-        Box::pin(self.get_series(first))
-    }
-
-    fn boxed_list<'a>(&'a self, query: &'a Query) -> Reply<'a, Page> {
-        Box::pin(Store::list(self, query))
-    }
-
-    fn boxed_amend<'a>(
-        &'a self,
-        key: &'a StorageKey,
-        previous: OwnerToken,
-        owner: OwnerToken,
-        data: Bytes,
-        ttl: Duration,
-    ) -> Reply<'a, bool> {
-        Box::pin(Store::amend(self, key, previous, owner, data, ttl))
-    }
-
-    fn boxed_diagnose(&self) -> Reply<'_, Vec<Finding>> {
-        Box::pin(Store::diagnose(self))
-    }
-
-    fn erased_wrapped(&self) -> Option<AnyStore> {
-        self.wrapped()
-    }
-
-    fn is_in_this_process(&self) -> bool {
-        self.__is_in_this_process()
-    }
-}
-
-impl Store for AnyStore {
-    async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
-        Arc::clone(&self.0).boxed_claim(claim.clone()).await
-    }
-
-    async fn take_over(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
-        Arc::clone(&self.0).boxed_take_over(claim.clone(), previous).await
-    }
-
-    async fn renew(
-        &self,
-        key: &StorageKey,
-        owner: OwnerToken,
-        lease: Duration,
-        ttl: Duration,
-    ) -> Result<bool, StoreError> {
-        self.0.boxed_renew(key, owner, lease, ttl).await
-    }
-
-    async fn complete(
-        &self,
-        key: &StorageKey,
-        owner: OwnerToken,
-        data: Bytes,
-        ttl: Duration,
-    ) -> Result<bool, StoreError> {
-        self.0.boxed_complete(key, owner, data, ttl).await
-    }
-
-    async fn release(&self, key: &StorageKey, owner: OwnerToken) -> Result<(), StoreError> {
-        self.0.boxed_release(key, owner).await
-    }
-
-    async fn get(&self, key: &StorageKey) -> Result<Option<Record>, StoreError> {
-        self.0.boxed_get(key).await
-    }
-
-    async fn forget(&self, key: &StorageKey, owner: OwnerToken) -> Result<bool, StoreError> {
-        self.0.boxed_forget(key, owner).await
-    }
-
-    async fn insert(
-        &self,
-        key: &StorageKey,
-        owner: OwnerToken,
-        data: Bytes,
-        ttl: Duration,
-    ) -> Result<bool, StoreError> {
-        self.0.boxed_insert(key, owner, data, ttl).await
-    }
-
-    async fn replace(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
-        self.0.boxed_replace(claim, previous).await
-    }
-
-    async fn get_series(&self, first: &StorageKey) -> Result<Vec<Record>, StoreError> {
-        self.0.boxed_get_series(first).await
-    }
-
-    async fn list(&self, query: &Query) -> Result<Page, StoreError> {
-        self.first_to_support("list", |store| async move { store.0.boxed_list(query).await }).await
-    }
-
-    async fn amend(
-        &self,
-        key: &StorageKey,
-        previous: OwnerToken,
-        owner: OwnerToken,
-        data: Bytes,
-        ttl: Duration,
-    ) -> Result<bool, StoreError> {
-        let data = &data;
-        let amend = |store: Self| async move {
-            store.0.boxed_amend(key, previous, owner, data.clone(), ttl).await
-        };
-        self.first_to_support("amend", amend).await
-    }
-
-    async fn diagnose(&self) -> Result<Vec<Finding>, StoreError> {
-        self.first_to_support("diagnose", |store| async move { store.0.boxed_diagnose().await })
-            .await
-    }
-
-    fn wrapped(&self) -> Option<AnyStore> {
-        self.0.erased_wrapped()
-    }
-}
+with_store_calls!(erase);

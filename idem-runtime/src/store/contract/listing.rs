@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Record, RecordState};
+use super::record::{Record, RecordState};
 use crate::{
-    model::{Prefix, ScopeDigest, StorageKey, record},
+    model::{Prefix, RunState, ScopeDigest, StorageKey, earlier, record},
     support::binary::{Digest, Hex},
 };
 
@@ -19,22 +19,16 @@ pub struct Query {
     pub(crate) prefix: Option<Prefix>,
     pub(crate) scope: Option<ScopeDigest>,
     pub(crate) identity: Option<Digest>,
-    pub(crate) among: Among,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Among {
-    All,
-    InProgress,
-    Spent,
+    /// Any open state stands for them all: only a record's steps or its lease tell them apart.
+    pub(crate) state: Option<RunState>,
 }
 
 impl Query {
     /// How much of a record's data a page needs. A store may leave out the rest.
     pub const DATA_NEEDED: usize = 1024;
 
-    pub(crate) fn among(among: Among) -> Self {
-        Self { cursor: None, limit: 1000, prefix: None, scope: None, identity: None, among }
+    pub(crate) fn in_state(state: Option<RunState>) -> Self {
+        Self { cursor: None, limit: 1000, prefix: None, scope: None, identity: None, state }
     }
 
     pub(crate) fn of(key: &StorageKey) -> Self {
@@ -43,7 +37,7 @@ impl Query {
             prefix: Some(prefix),
             scope: Some(scope),
             identity: Some(identity),
-            ..Self::among(Among::All)
+            ..Self::in_state(None)
         }
     }
 
@@ -57,16 +51,18 @@ impl Query {
         }
     }
 
+    /// Whether it wants only records whose claim had an [open](RunState::is_open) state. idem asks
+    /// for those about once a minute.
+    pub fn wants_only_open(&self) -> bool {
+        self.state.is_some_and(RunState::is_open)
+    }
+
     /// Whether this record must be listed. A store may list others too, which idem then drops.
     pub fn wants(&self, key: &StorageKey, state: RecordState, data: &[u8]) -> bool {
         self.prefix.as_ref().is_none_or(|prefix| *prefix == key.prefix)
             && self.scope.is_none_or(|scope| scope == key.scope)
             && self.identity.is_none_or(|identity| identity == key.identity)
-            && match self.among {
-                Among::All => true,
-                Among::InProgress => state != RecordState::Completed,
-                Among::Spent => state == RecordState::Completed && record::is_spent(data),
-            }
+            && self.state.is_none_or(|wanted| may_be_in(wanted, state, data))
     }
 
     pub(crate) fn only_key(&self) -> Option<StorageKey> {
@@ -75,6 +71,15 @@ impl Query {
             scope: self.scope?,
             identity: self.identity?,
         })
+    }
+}
+
+fn may_be_in(wanted: RunState, state: RecordState, data: &[u8]) -> bool {
+    let (stored, is_completed) = (record::stored_state(data), state == RecordState::Completed);
+    match wanted {
+        RunState::Unreadable => true,
+        _ if wanted.is_open() => !is_completed && stored.is_none_or(RunState::is_open),
+        _ => stored.or_else(|| Some(earlier::read_head(data)?.data.state)) == Some(wanted),
     }
 }
 
