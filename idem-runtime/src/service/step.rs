@@ -1,12 +1,18 @@
 //! Steps with effects in other services.
 
-use std::fmt;
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::operation::Operation;
 use crate::{
-    engine::step::{self, Entered, Guarantee},
+    engine::step::{self, Entered, Guarantee, Running},
     model::{identity::KeyPart, steps::StepName},
 };
 
@@ -15,12 +21,13 @@ use crate::{
 pub struct Step {
     key: String,
     may_have_run: bool,
+    is_not_done: Arc<AtomicBool>,
 }
 
 impl Step {
     /// The idempotency key for this step's call, in the form of a version 4 UUID.
     ///
-    /// It is the same every time that this step of this request runs. For a step with a text name
+    /// It is the same every time that this step of this operation runs. For a step with a text name
     /// it equals [`Operation::downstream_key`] of that name.
     pub fn key(&self) -> String {
         self.key.clone()
@@ -33,7 +40,27 @@ impl Step {
     pub fn may_have_run(&self) -> bool {
         self.may_have_run
     }
+
+    /// Inside an [at-most-once step](Operation::step_at_most_once), says that the `Err` which it is
+    /// about to return had no effect. The step is then not in doubt, and a retry runs it.
+    ///
+    /// Call it only for a refusal that is certain. After a timeout, the effect may have happened.
+    pub fn not_done(&self) {
+        self.is_not_done.store(true, Relaxed);
+    }
 }
+
+/// The recorded failure of [`Operation::try_step`]. It displays as the work's error did.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StepFailure(String);
+
+impl fmt::Display for StepFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for StepFailure {}
 
 impl fmt::Debug for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -54,8 +81,8 @@ impl Operation {
     /// #[idempotent]
     /// async fn buy(op: Operation) -> Result<String, StatusCode> {
     ///     let payment = op.step("charge", async |step| charge(500, step.key()).await).await?;
-    ///     for item in [7, 8] {
-    ///         op.step(("ship", item), async |step| ship(item, step.key()).await).await?;
+    ///     for (line, item) in [7, 7, 8].into_iter().enumerate() {
+    ///         op.step(("ship", line), async |step| ship(item, step.key()).await).await?;
     ///     }
     ///     Ok(payment)
     /// }
@@ -63,7 +90,9 @@ impl Operation {
     ///
     /// - A step is its name, not its position. A deploy may add, remove or reorder steps, and they
     ///   may run concurrently. A name is used once in a run, or again after an `Err`.
-    /// - Only `Ok` is recorded, as JSON. Every run gets the value as it reads back, the first too.
+    /// - Only `Ok` is recorded, as JSON. So after an `Err`, or if the step is dropped, no other step
+    ///   may start until this one has succeeded. For a fallback or an undo, use [`try_step`](Self::try_step).
+    /// - A value that JSON cannot hold is returned all the same, and only a resume is in doubt.
     /// - Once a step has begun, a failure does not free the key: the retry resumes the operation.
     /// - It returns only the work's own result. If the store fails, the lease is lost or the step is
     ///   misused, the whole run is dropped at this `await`, and its caller gets idem's error.
@@ -86,7 +115,7 @@ impl Operation {
     ///
     /// A marker is stored before `work` starts. If it then returns `Err`, is dropped or crashes, the
     /// step is in doubt. Retries get `not_replayable` with the cause `step_in_doubt` until an operator
-    /// settles it. So return a refusal that is certain as a value, such as `Ok(Busy)`.
+    /// settles it. So before an `Err` that is certain to have had no effect, call [`Step::not_done`].
     pub async fn step_at_most_once<T, E, F>(
         &self,
         name: impl KeyPart,
@@ -97,6 +126,52 @@ impl Operation {
         F: Future<Output = Result<T, E>>,
     {
         self.take_step(StepName::of(&name), Guarantee::AtMostOnce, work).await
+    }
+
+    /// As [`step`](Self::step), but it records a failure too, so that the handler may go on after one:
+    /// with a fallback, an undo, or without the step. Every run gets the same outcome.
+    ///
+    /// ```
+    /// # use idem_runtime::Operation;
+    /// # async fn ship(_: String) -> std::io::Result<()> { Ok(()) }
+    /// # async fn refund(_: String) -> std::io::Result<()> { Ok(()) }
+    /// async fn ship_or_refund(op: &Operation) -> std::io::Result<&'static str> {
+    ///     if op.try_step("ship", async |step| ship(step.key()).await).await.is_ok() {
+    ///         return Ok("shipped");
+    ///     }
+    ///     op.step("refund", async |step| refund(step.key()).await).await?;
+    ///     Ok("refunded")
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The text of the work's error, up to 4,096 bytes. The work is never tried again, so an error
+    /// such as a timeout, after which its effect may have happened, is final too.
+    pub async fn try_step<T, E, F>(
+        &self,
+        name: impl KeyPart,
+        work: impl FnOnce(Step) -> F,
+    ) -> Result<T, StepFailure>
+    where
+        T: Serialize + DeserializeOwned,
+        E: fmt::Display,
+        F: Future<Output = Result<T, E>>,
+    {
+        let (run, name) = (self.run(), StepName::of(&name));
+        let failed: fn(String) -> Result<T, StepFailure> = |text| Err(StepFailure(text));
+        let mut running =
+            match step::enter(&self.0, run, name, Guarantee::AtLeastOnce, (Ok, Some(failed))).await
+            {
+                Entered::Recorded(outcome) => return outcome,
+                Entered::Running(running) => running,
+            };
+        let outcome =
+            running.perform(work(self.describe(&running))).await.map_err(|error| error.to_string());
+        match outcome {
+            Ok(value) => Ok(running.finish(run, value, None).await),
+            Err(text) => failed(running.finish_failed(run, text).await),
+        }
     }
 
     async fn take_step<T, E, F>(
@@ -110,12 +185,23 @@ impl Operation {
         F: Future<Output = Result<T, E>>,
     {
         let run = self.run();
-        let mut running = match step::enter(&self.0, run, name, guarantee).await {
-            Entered::Recorded(value) => return Ok(value),
-            Entered::Running(running) => running,
-        };
-        let step = Step { key: run.step_key(running.name()), may_have_run: running.may_have_run };
-        let value = running.perform(work(step)).await?;
+        let mut running =
+            match step::enter(&self.0, run, name, guarantee, (|value: T| value, None)).await {
+                Entered::Recorded(value) => return Ok(value),
+                Entered::Running(running) => running,
+            };
+        let step = self.describe(&running);
+        let is_not_done = Arc::clone(&step.is_not_done);
+        let value = running.perform(work(step)).await.inspect_err(|_| {
+            if is_not_done.load(Relaxed) {
+                running.undo_marker(run);
+            }
+        })?;
         Ok(running.finish(run, value, None).await)
+    }
+
+    fn describe(&self, running: &Running) -> Step {
+        let key = self.run().step_key(running.name());
+        Step { key, may_have_run: running.may_have_run, is_not_done: Arc::default() }
     }
 }

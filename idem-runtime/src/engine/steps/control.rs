@@ -10,39 +10,49 @@ use std::{
 use tokio::sync::Notify;
 
 use super::roster::Roster;
-use crate::{model::Error, support::lock};
+use crate::{
+    model::{Error, steps::History},
+    support::lock,
+};
 
 #[derive(Default)]
-pub(super) struct Control {
+pub(in crate::engine) struct Control {
     state: Mutex<State>,
     changed: Notify,
 }
 
 #[derive(Default)]
-pub(super) struct State {
-    pub(super) roster: Roster,
+pub(in crate::engine) struct State {
+    pub(in crate::engine) roster: Roster,
     /// A step of this run or an earlier one may have had an effect.
-    pub(super) has_effects: bool,
+    pub(in crate::engine) has_effects: bool,
     /// The run's own transaction has begun, and stays open to its end.
-    pub(super) is_in_transaction: bool,
+    pub(in crate::engine) is_in_transaction: bool,
     /// A step's transaction is open.
-    pub(super) is_in_step_transaction: bool,
+    pub(in crate::engine) is_in_step_transaction: bool,
     /// Writes and rollbacks that are on their way, each in a task of its own.
-    pub(super) errands: usize,
+    pub(in crate::engine) errands: usize,
     /// The work has returned or was dropped.
-    pub(super) is_over: bool,
+    pub(in crate::engine) is_over: bool,
+    /// A provider key has been handed out.
+    pub(in crate::engine) gave_key: bool,
+    /// A step was about to leave the recorded path. This is the run's answer, whatever it returns.
+    pub(in crate::engine) strayed: Option<Error>,
+    /// A run without a key has said what a keyed one would refuse.
+    pub(in crate::engine) has_warned: bool,
     halt: Option<Error>,
     run_waker: Option<Waker>,
 }
 
 impl State {
-    pub(super) fn is_halted(&self) -> bool {
+    pub(in crate::engine) fn is_halted(&self) -> bool {
         self.halt.is_some()
     }
 }
 
 impl Control {
-    pub(super) fn new(roster: Roster, has_effects: bool) -> Self {
+    pub(in crate::engine) fn new(history: History, has_effects: bool) -> Self {
+        let roster = Roster::resuming(history);
         Self {
             state: Mutex::new(State { roster, has_effects, ..State::default() }),
             changed: Notify::new(),
@@ -50,17 +60,20 @@ impl Control {
     }
 
     /// For what nobody waits on.
-    pub(super) fn with<T>(&self, access: impl FnOnce(&mut State) -> T) -> T {
+    pub(in crate::engine) fn with<T>(&self, access: impl FnOnce(&mut State) -> T) -> T {
         access(&mut lock(&self.state))
     }
 
-    pub(super) fn announce(&self, change: impl FnOnce(&mut State)) {
+    pub(in crate::engine) fn announce(&self, change: impl FnOnce(&mut State)) {
         self.with(change);
         self.changed.notify_waiters();
     }
 
     /// Tries `attempt` now and after each announcement, until it gives something.
-    pub(super) async fn until<T>(&self, mut attempt: impl FnMut(&mut State) -> Option<T>) -> T {
+    pub(in crate::engine) async fn until<T>(
+        &self,
+        mut attempt: impl FnMut(&mut State) -> Option<T>,
+    ) -> T {
         loop {
             let changed = self.changed.notified();
             if let Some(found) = self.with(&mut attempt) {
@@ -71,7 +84,7 @@ impl Control {
     }
 
     /// Has the run dropped, with `error` as its answer. The first error counts.
-    pub(super) fn halt(&self, error: Error) {
+    pub(in crate::engine) fn halt(&self, error: Error) {
         let waker = self.with(|state| {
             state.halt.get_or_insert(error);
             state.run_waker.take()
@@ -81,7 +94,7 @@ impl Control {
 
     /// A step that cannot go on has nothing to return, so it waits to be dropped with its run. In a
     /// task or a stream that outlives the run, it unwinds instead.
-    pub(super) async fn never<T>(&self) -> T {
+    pub(in crate::engine) async fn never<T>(&self) -> T {
         self.until(|state| state.is_over.then_some(())).await;
         tracing::error!(
             "a step has outlived its run, so its task ends here: finish every step before returning"
@@ -93,7 +106,10 @@ impl Control {
     }
 
     /// Polls `work` until it returns or a step halts the run.
-    pub(super) async fn watch<T>(&self, work: impl Future<Output = T>) -> Result<T, Error> {
+    pub(in crate::engine) async fn watch<T>(
+        &self,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Error> {
         /// Declared before the work, so that the work is dropped first.
         struct Over<'a>(&'a Control);
         impl Drop for Over<'_> {
@@ -108,8 +124,10 @@ impl Control {
             self.with(halted)?;
             let poll = work.as_mut().poll(context);
             self.with(|state| {
-                if poll.is_pending() {
-                    state.run_waker = Some(context.waker().clone());
+                match (poll.is_pending(), &state.strayed) {
+                    (true, _) => state.run_waker = Some(context.waker().clone()),
+                    (false, Some(strayed)) => return Err(strayed.clone()),
+                    (false, None) => {}
                 }
                 halted(state)
             })?;

@@ -1,0 +1,107 @@
+//! Appends the steps of a run that holds its lease.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use tokio::sync::OwnedMutexGuard;
+
+use crate::{
+    engine::{
+        Engine,
+        attempt::{Attempt, Holding},
+        renewer::Renewal,
+    },
+    model::{StoreError, record::Birth, steps::EntryHead},
+    store::transaction::{Commit, FencedWrite, OpenTransaction, StepEntry},
+    support::lock,
+};
+
+pub(in crate::engine) struct Journal {
+    engine: Arc<Engine>,
+    holding: Holding,
+    birth: Birth,
+    renewal: Renewal,
+    state: Mutex<State>,
+    /// Entries are written one after another, so that the last one tells the operation's state.
+    turn: OnceLock<Arc<tokio::sync::Mutex<()>>>,
+}
+
+struct State {
+    /// Counts one whose write has no answer, too.
+    places: u32,
+    /// Nothing may follow a write that failed: it may have left a gap.
+    failure: Option<StoreError>,
+}
+
+/// The right to write the next entry.
+pub(super) struct Turn {
+    _guard: OwnedMutexGuard<()>,
+}
+
+impl Journal {
+    pub(in crate::engine) fn new(
+        engine: &Arc<Engine>,
+        attempt: &Attempt,
+        renewal: Renewal,
+        places: u32,
+    ) -> Self {
+        Self {
+            engine: Arc::clone(engine),
+            holding: attempt.holding(),
+            birth: attempt.data.stamp.birth,
+            renewal,
+            state: Mutex::new(State { places, failure: None }),
+            turn: OnceLock::new(),
+        }
+    }
+
+    pub(in crate::engine) fn has_entries(&self) -> bool {
+        lock(&self.state).places > 0
+    }
+
+    pub(super) async fn turn(&self) -> Turn {
+        Turn { _guard: Arc::clone(self.turn.get_or_init(Arc::default)).lock_owned().await }
+    }
+
+    /// Asks the store only if the renewals leave any doubt.
+    pub(super) async fn check_lease(&self) -> Result<(), StoreError> {
+        let is_held = self.engine.renewer.is_well_within_lease(self.renewal)
+            || self.holding.confirm(&self.engine.store).await?;
+        if is_held { Ok(()) } else { Err(lease_lost()) }
+    }
+
+    /// Records `events`, together with `transaction` if there is one.
+    pub(super) async fn write(
+        &self,
+        _: &Turn,
+        events: &[u8],
+        leaves_doubt: bool,
+        transaction: Option<Box<dyn OpenTransaction>>,
+    ) -> Result<(), StoreError> {
+        let place = {
+            let mut state = lock(&self.state);
+            state.failure.clone().map_or(Ok(()), Err)?;
+            state.places += 1;
+            state.places - 1
+        };
+        let (store, Holding { key, owner, .. }) = (&self.engine.store, &self.holding);
+        self.engine.note_step();
+        let head = EntryHead { birth: self.birth.0, place, leaves_doubt };
+        let data = store.encryption.write_entry(key, head, events);
+        let is_written = match transaction {
+            None => store.append_step(key, *owner, place, data).await,
+            Some(transaction) => {
+                let write =
+                    FencedWrite::Append(StepEntry { key: key.clone(), owner: *owner, place, data });
+                let committed = store.timed("commit", transaction.commit(Some(write))).await;
+                committed.map(|commit| matches!(commit, Commit::Done))
+            }
+        };
+        is_written
+            .and_then(|is_written| is_written.then_some(()).ok_or_else(lease_lost))
+            .inspect_err(|error| lock(&self.state).failure = Some(error.clone()))
+    }
+}
+
+fn lease_lost() -> StoreError {
+    StoreError::new("the lease was lost, so another run may have the key")
+}

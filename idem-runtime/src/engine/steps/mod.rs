@@ -1,0 +1,12 @@
+//! An operation's steps. They are entries of its record, and every write needs the record's owner.
+//!
+//! `step.rs` runs one, `roster.rs` has the rules among a run's steps, `journal.rs` appends them, and
+//! `loading.rs` reads them for a resume or an operator.
+
+mod control;
+mod journal;
+pub(super) mod loading;
+mod roster;
+pub(crate) mod step;
+
+pub(super) use self::{control::Control, journal::Journal};

@@ -1,0 +1,530 @@
+//! One step from start to end: return its recorded result, or run it and record that.
+
+use std::{ptr, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::{task::JoinHandle, time::timeout};
+use tracing::{Instrument, Span};
+
+use super::{control::State, journal::Turn, loading::NO_STEPS_IN_STORE, roster::Arrival};
+use crate::{
+    engine::{
+        context::{Context, Run},
+        crash::Moment,
+        telemetry,
+    },
+    model::{
+        Error, SpentCause, StoreError,
+        steps::{Event, StepName},
+        stored_value,
+    },
+    store::transaction::OpenTransaction,
+    support::task,
+};
+
+const INSIDE_A_TRANSACTION: &str = "a step cannot run inside an open transaction, which may roll back. Put SQL that comes before a step in `tx.step`, call `tx.connection()` after the last step, and start no step within `tx.step`";
+const AFTER_THE_RUN: &str = "a step has outlived its run: finish every step before returning";
+const AFTER_A_FAILURE: &str = "An `Err` is not recorded, so a resume could go another way. Return the error, or take the step that may fail with `op.try_step`. Put a race or a timeout inside one step";
+
+/// How long a result waits for one that finished before it, and that nobody seems to poll.
+const PATIENCE_WITH_THE_LINE: Duration = Duration::from_millis(100);
+/// How long a run that has left its path waits for the steps that are under way.
+const PATIENCE_WITH_OTHERS: Duration = Duration::from_mins(1);
+const LONGEST_FAILURE: usize = 4096;
+
+tokio::task_local! {
+    static WITHIN: Within;
+}
+
+/// The steps whose work is being polled. A run is known by its context's address.
+#[derive(Clone, Copy, Default)]
+struct Within {
+    run: usize,
+    depth: usize,
+    transaction_of: usize,
+}
+
+/// How often a step's effect may happen.
+#[derive(Clone, Copy, PartialEq)]
+#[allow(clippy::enum_variant_names, reason = "these are the usual terms")]
+pub(crate) enum Guarantee {
+    AtLeastOnce,
+    AtMostOnce,
+    #[cfg_attr(not(any(feature = "postgres-base", feature = "sqlite-base")), allow(dead_code))]
+    ExactlyOnce,
+}
+
+impl Guarantee {
+    fn name(self) -> &'static str {
+        match self {
+            Self::AtLeastOnce => "at_least_once",
+            Self::AtMostOnce => "at_most_once",
+            Self::ExactlyOnce => "exactly_once",
+        }
+    }
+}
+
+/// What a step makes of a failure that `try_step` has recorded under its name.
+pub(crate) type FromFailure<T> = Option<fn(String) -> T>;
+
+pub(crate) enum Entered<T> {
+    Recorded(T),
+    Running(Box<Running>),
+}
+
+/// A step whose work may run. Dropping it records nothing, and counts as its failure.
+///
+/// Its methods do not fail. If idem cannot go on, they halt the run and never return.
+pub(crate) struct Running {
+    context: Arc<Context>,
+    name: StepName,
+    guarantee: Guarantee,
+    pub(crate) may_have_run: bool,
+    span: Span,
+    within: Within,
+    /// A step that a run without a key should not have taken goes on, unknown to the roster.
+    is_on_roster: bool,
+    has_transaction: bool,
+    /// A step with a transaction has this from its start. On SQLite, another step's write would wait
+    /// for that transaction while it kept the turn that the commit needs.
+    turn: Option<Turn>,
+}
+
+enum Entrance {
+    Recorded(Event),
+    Start,
+    Misuse(&'static str),
+    RunIsOver,
+}
+
+/// The context must have its run. The two functions turn what is recorded into what the step returns.
+pub(crate) async fn enter<T: DeserializeOwned, R>(
+    context: &Arc<Context>,
+    run: &Run,
+    name: StepName,
+    guarantee: Guarantee,
+    (from_result, from_failure): (fn(T) -> R, FromFailure<R>),
+) -> Entered<R> {
+    let arrival = match run.journal.is_some() && !run.engine.store.keeps_steps {
+        true => Err(NO_STEPS_IN_STORE),
+        false => run.control.with(|state| state.roster.arrive(&name, run.engine.limits.steps)),
+    };
+    let mut step = Box::new(Running {
+        context: Arc::clone(context),
+        may_have_run: run.is_takeover || arrival.as_ref().is_ok_and(|arrival| arrival.is_retry),
+        span: telemetry::step_span(&name, guarantee.name()),
+        within: WITHIN.try_with(|within| *within).unwrap_or_default(),
+        is_on_roster: arrival.is_ok(),
+        has_transaction: false,
+        turn: None,
+        name,
+        guarantee,
+    });
+    if let Err(fix) = arrival {
+        step.refuse(run, Error::NotConfigured { fix }).await;
+    }
+    // So every step that is awaited beside this one has arrived before any fails or returns.
+    task::yield_once().await;
+    let Some(recorded) = Box::pin(step.begin(run, arrival.unwrap_or_default())).await else {
+        return Entered::Running(step);
+    };
+    let value = match &recorded {
+        Event::Failed(text) => {
+            from_failure.map(|wrap| wrap(String::from_utf8_lossy(text).into_owned()))
+        }
+        event => event.json().and_then(|json| stored_value::decode(json).ok()).map(from_result),
+    };
+    let Some(value) = value else {
+        let problem = "has a recorded result that no longer reads as its type: deploy one that can read it, or settle the step again if an operator gave it that result";
+        return run.halt(step.interrupted(problem)).await;
+    };
+    if let Event::Settled(_) = recorded {
+        Box::pin(step.write(run, Event::Used, None)).await;
+    }
+    step.take_turn_to_return(run).await;
+    Entered::Recorded(value)
+}
+
+impl Running {
+    pub(crate) fn name(&self) -> &StepName {
+        &self.name
+    }
+
+    fn address(&self) -> usize {
+        ptr::from_ref(&*self.context).addr()
+    }
+
+    fn interrupted(&self, problem: &str) -> Error {
+        Error::Interrupted(StoreError::new(format!("the step {:?} {problem}", self.name.text())))
+    }
+
+    /// Halts a keyed run. One without a key goes on, and only tells what would have happened.
+    async fn refuse(&self, run: &Run, error: Error) {
+        match run.journal {
+            Some(_) => run.halt(error).await,
+            None => run.warn_of_refusal(&self.name, &error),
+        }
+    }
+
+    /// Gives the step's recorded outcome, or else prepares for its work.
+    async fn begin(&mut self, run: &Run, arrival: Arrival) -> Option<Event> {
+        let is_nested = self.within.transaction_of == self.address();
+        let needs_transaction = self.guarantee == Guarantee::ExactlyOnce;
+        let entrance = run.control.until(|state: &mut State| {
+            let recorded = state.roster.history.get(&self.name).filter(|_| self.is_on_roster);
+            match recorded {
+                _ if state.is_over || state.is_halted() => Some(Entrance::RunIsOver),
+                _ if is_nested || state.is_in_transaction => {
+                    Some(Entrance::Misuse(INSIDE_A_TRANSACTION))
+                }
+                _ if state.roster.is_writing(&self.name) => None,
+                Some((_, event)) if run.journal.is_some() || event.leaves_doubt() => {
+                    Some(Entrance::Recorded(event.clone()))
+                }
+                // It may have been spawned from within that step, so it must not get ahead of the commit.
+                _ if state.is_in_step_transaction => None,
+                _ => {
+                    state.is_in_step_transaction = needs_transaction;
+                    Some(Entrance::Start)
+                }
+            }
+        });
+        let entrance = entrance.await;
+        self.span.record("replayed", matches!(entrance, Entrance::Recorded(_)));
+        self.has_transaction = needs_transaction && matches!(entrance, Entrance::Start);
+        let is_strict = needs_transaction || run.journal.is_some();
+        match entrance {
+            Entrance::Start => {}
+            Entrance::Recorded(event) if !event.leaves_doubt() => return Some(event),
+            Entrance::Recorded(_) => {
+                self.refuse(
+                    run,
+                    Error::NotReplayable { cause: SpentCause::StepInDoubt, status: None },
+                )
+                .await;
+            }
+            Entrance::RunIsOver if is_strict => run.control.never().await,
+            Entrance::RunIsOver => {
+                self.refuse(run, Error::NotConfigured { fix: AFTER_THE_RUN }).await
+            }
+            Entrance::Misuse(fix) if is_strict => run.halt(Error::NotConfigured { fix }).await,
+            Entrance::Misuse(fix) => self.refuse(run, Error::NotConfigured { fix }).await,
+        }
+        if let Some(failed) = arrival.follows_failure_of {
+            self.stray(run, &failed).await;
+        }
+        if let Err(error) = self.prepare(run).await {
+            run.halt::<()>(error).await;
+        }
+        None
+    }
+
+    /// The step would take the operation off its recorded path. The others finish, and the run ends.
+    async fn stray(&mut self, run: &Run, failed: &StepName) {
+        let failed = failed.text();
+        let error = self.interrupted(&format!(
+            "cannot start, since the step {failed:?} failed or was dropped. {AFTER_A_FAILURE}"
+        ));
+        if run.journal.is_some() {
+            self.leave(run);
+            run.control.with(|state| _ = state.strayed.get_or_insert_with(|| error.clone()));
+            let depth = if self.within.run == self.address() { self.within.depth } else { 0 };
+            let others =
+                run.control.until(|state| (state.roster.under_way() <= depth).then_some(()));
+            timeout(PATIENCE_WITH_OTHERS, others).await.ok();
+        }
+        self.refuse(run, error).await;
+    }
+
+    async fn prepare(&mut self, run: &Run) -> Result<(), Error> {
+        let Some(journal) = &run.journal else {
+            if self.guarantee == Guarantee::AtMostOnce {
+                self.write(run, Event::Begun, None).await;
+            }
+            return Ok(());
+        };
+        if self.has_transaction {
+            self.turn = Some(journal.turn().await);
+        }
+        run.engine.crash_point(|| Moment::BeforeStep(self.name.text()))?;
+        journal.check_lease().await.map_err(Error::Interrupted)?;
+        if self.guarantee == Guarantee::AtMostOnce {
+            self.write(run, Event::Begun, None).await;
+            run.engine.crash_point(|| Moment::AfterMarker(self.name.text()))?;
+            // If the marker's answer was slow, an operator may have settled the step as not done.
+            journal.check_lease().await.map_err(Error::Interrupted)?;
+        }
+        // Another step may have halted the run meanwhile, or this may be in a task that outlives it.
+        let may_start = run.control.with(|state| {
+            let may_start = !state.is_halted() && !state.is_over;
+            state.has_effects |= may_start && !self.has_transaction;
+            may_start
+        });
+        if !may_start {
+            run.control.never::<()>().await;
+        }
+        Ok(())
+    }
+
+    /// The step's work, in its span.
+    pub(crate) fn perform<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+        let (run, outer) = (self.address(), self.within);
+        let within = Within {
+            run,
+            depth: if outer.run == run { outer.depth + 1 } else { 1 },
+            transaction_of: if self.has_transaction { run } else { outer.transaction_of },
+        };
+        WITHIN.scope(within, work.instrument(self.span.clone()))
+    }
+
+    /// Records the work's value, together with its transaction if it has one, and gives it back.
+    pub(crate) async fn finish<T: Serialize + DeserializeOwned>(
+        &mut self,
+        run: &Run,
+        value: T,
+        transaction: Option<Box<dyn OpenTransaction>>,
+    ) -> T {
+        let event = match stored_value::encode(&value, run.engine.limits.result) {
+            Ok(json) => Event::Finished(json.into()),
+            Err(cause) => Event::Unstorable(cause),
+        };
+        Box::pin(self.record(run, event, transaction)).await;
+        value
+    }
+
+    /// Records the text of the work's error, and gives it back as every later run will see it.
+    pub(crate) async fn finish_failed(&mut self, run: &Run, mut text: String) -> String {
+        text.truncate(text.floor_char_boundary(LONGEST_FAILURE));
+        Box::pin(self.record(run, Event::Failed(Bytes::from(text.clone())), None)).await;
+        text
+    }
+
+    /// Takes an at-most-once step's marker back. It does not wait, so that the step's error is not
+    /// held across an `await`.
+    pub(crate) fn undo_marker(&mut self, run: &Run) {
+        if self.guarantee == Guarantee::AtMostOnce {
+            self.start_write(run, Event::NotDone, None);
+        }
+    }
+
+    async fn record(
+        &mut self,
+        run: &Run,
+        event: Event,
+        mut transaction: Option<Box<dyn OpenTransaction>>,
+    ) {
+        let mut refusal = run
+            .journal
+            .as_ref()
+            .and_then(|_| run.engine.crash_point(|| Moment::AfterEffect(self.name.text())).err());
+        if run.journal.is_some() && run.control.with(|state| state.is_in_transaction) {
+            refusal = Some(Error::NotConfigured { fix: INSIDE_A_TRANSACTION });
+        }
+        if let Event::Unstorable(cause) = event {
+            let error = self.interrupted(&format!("has a result that cannot be stored ({}): return a smaller one, which JSON can hold", cause.code()));
+            match (&run.journal, &transaction) {
+                (None, _) => run.warn_of_refusal(&self.name, &error),
+                // Its SQL commits only together with its result.
+                (Some(_), Some(_)) => refusal = refusal.or(Some(error)),
+                (Some(_), None) => telemetry::unstorable_step(&self.name, cause),
+            }
+        }
+        if let Some(error) = refusal {
+            if let Some(transaction) = transaction.take() {
+                self.roll_back(run, transaction);
+            }
+            return run.halt(error).await;
+        }
+        self.write(run, event, transaction).await;
+        self.end_transaction(run);
+        if let Some(Err(crash)) = run
+            .journal
+            .as_ref()
+            .map(|_| run.engine.crash_point(|| Moment::AfterRecord(self.name.text())))
+        {
+            return run.halt(crash).await;
+        }
+        self.take_turn_to_return(run).await;
+    }
+
+    /// Steps that are awaited together return in the order in which they finished, in every run.
+    async fn take_turn_to_return(&mut self, run: &Run) {
+        if !self.is_on_roster {
+            return;
+        }
+        let ahead = |state: &mut State| state.roster.ahead_of(&self.name);
+        while let Some(first) = run.control.with(ahead) {
+            let has_moved = |state: &mut State| (ahead(state) != Some(first)).then_some(());
+            if Box::pin(timeout(PATIENCE_WITH_THE_LINE, run.control.until(has_moved)))
+                .await
+                .is_err()
+            {
+                // The whole process may have stood still, and that step be next to be polled.
+                task::yield_once().await;
+                task::yield_once().await;
+                run.control.announce(|state| state.roster.pass_over(first));
+            }
+        }
+        run.control.announce(|state| state.roster.note_returned(&self.name));
+    }
+
+    async fn write(
+        &mut self,
+        run: &Run,
+        event: Event,
+        mut transaction: Option<Box<dyn OpenTransaction>>,
+    ) {
+        if let Some(transaction) = transaction.take_if(|_| run.journal.is_none())
+            && let Err(error) = run.engine.store.timed("commit", transaction.commit(None)).await
+        {
+            return run.halt(Error::Interrupted(error)).await;
+        }
+        match self.start_write(run, event, transaction) {
+            None if run.journal.is_none() => {}
+            None => run.control.never().await,
+            Some(write) => match write.await {
+                Ok(Some(())) => {}
+                Ok(None) => run.control.never().await,
+                Err(error) => run.halt(Error::Interrupted(StoreError::new(error))).await,
+            },
+        }
+    }
+
+    /// The write has a task of its own. So it ends even if the step is dropped or no longer polled,
+    /// and the journal is never left with its turn taken. `None` without a key, or after the run.
+    fn start_write(
+        &mut self,
+        run: &Run,
+        event: Event,
+        transaction: Option<Box<dyn OpenTransaction>>,
+    ) -> Option<JoinHandle<Option<()>>> {
+        let (name, turn) = (self.name.clone(), self.turn.take());
+        if run.journal.is_none() {
+            if self.is_on_roster {
+                run.control.with(|state| state.roster.note_written(&name, event));
+            }
+            return None;
+        }
+        // Counted first, so that a run which ends now either waits for it or is seen to be over.
+        let errand = Errand::start(&self.context, run);
+        run.control.with(|state| {
+            (!state.is_over).then(|| {
+                state.has_effects = true;
+                state.roster.note_writing(&name);
+            })
+        })?;
+        let write = async move {
+            let errand = errand;
+            let (run, journal) =
+                errand.0.run().and_then(|run| Some((run, run.journal.as_ref()?)))?;
+            let turn = match turn {
+                Some(turn) => turn,
+                None => journal.turn().await,
+            };
+            let mut events = Vec::new();
+            event.write(&name, &mut events);
+            let leaves_doubt =
+                run.control.with(|state| state.roster.history.is_in_doubt_after(&name, &event));
+            let written = journal.write(&turn, &events, leaves_doubt, transaction).await;
+            written.map_err(|error| run.control.halt(Error::Interrupted(error))).ok()?;
+            run.control.with(|state| state.roster.note_written(&name, event));
+            Some(())
+        };
+        Some(tokio::spawn(write.instrument(self.span.clone())))
+    }
+
+    /// It goes on in the background, so that the step's error is not held across an `await`.
+    fn roll_back(&mut self, run: &Run, transaction: Box<dyn OpenTransaction>) {
+        let (errand, turn) = (Errand::start(&self.context, run), self.turn.take());
+        let patience = run.engine.store.timeout;
+        task::spawn(async move {
+            timeout(patience, transaction.roll_back()).await.ok();
+            drop((turn, errand));
+        });
+    }
+
+    fn end_transaction(&mut self, run: &Run) {
+        if std::mem::take(&mut self.has_transaction) {
+            run.control.announce(|state| state.is_in_step_transaction = false);
+        }
+    }
+
+    fn leave(&mut self, run: &Run) {
+        if std::mem::take(&mut self.is_on_roster) {
+            run.control.announce(|state| state.roster.note_left(&self.name));
+        }
+        self.end_transaction(run);
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(run) = Arc::clone(&self.context).run() {
+            self.leave(run);
+        }
+    }
+}
+
+/// Work in the background that the run's end waits for.
+struct Errand(Arc<Context>);
+
+impl Errand {
+    fn start(context: &Arc<Context>, run: &Run) -> Self {
+        run.control.with(|state| state.errands += 1);
+        Self(Arc::clone(context))
+    }
+}
+
+impl Drop for Errand {
+    fn drop(&mut self) {
+        self.0.run().inspect(|run| run.control.announce(|state| state.errands -= 1));
+    }
+}
+
+/// A step with its open transaction. Dropping it rolls back.
+#[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]
+pub(crate) struct InTransaction<O: OpenTransaction + 'static> {
+    running: Box<Running>,
+    /// Empty once it is on its way to the commit.
+    open: Option<O>,
+}
+
+#[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]
+impl<O: OpenTransaction + 'static> InTransaction<O> {
+    pub(crate) async fn begin(
+        running: Box<Running>,
+        run: &Run,
+        begin: impl Future<Output = Result<O, StoreError>>,
+    ) -> Self {
+        let error = match begin.await {
+            Ok(open) => return Self { running, open: Some(open) },
+            Err(error) => StoreError::context("a step's transaction could not begin", error),
+        };
+        drop(running);
+        run.halt(Error::Interrupted(error)).await
+    }
+
+    pub(crate) fn parts(&mut self) -> (&Running, &mut O) {
+        (&self.running, self.open.as_mut().expect("only the commit empties it"))
+    }
+
+    pub(crate) async fn commit<T: Serialize + DeserializeOwned>(
+        mut self,
+        run: &Run,
+        value: T,
+    ) -> T {
+        let open = self.open.take().map(|open| Box::new(open) as Box<dyn OpenTransaction>);
+        self.running.finish(run, value, open).await
+    }
+}
+
+#[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]
+impl<O: OpenTransaction + 'static> Drop for InTransaction<O> {
+    fn drop(&mut self) {
+        let context = Arc::clone(&self.running.context);
+        if let Some((open, run)) = self.open.take().zip(context.run()) {
+            self.running.roll_back(run, Box::new(open));
+        }
+    }
+}
