@@ -11,15 +11,16 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::BoxFuture;
 use tokio::{
     sync::Semaphore,
     time::{sleep, timeout},
 };
 
-use super::{Engine, attempt::Attempt, calls::Pending, settlement::Settlement};
+use super::{Engine, attempt::Attempt, settlement::Settlement};
 use crate::{
     model::Error,
-    store::{Claim, Claimed, Departure, OwnerToken, StoreError},
+    store::{AnyStore, Claim, Claimed, Departure, OwnerToken, StoreError},
     support::{
         lock,
         task::{self, Backoff},
@@ -65,17 +66,17 @@ impl Abandoned {
     }
 }
 
-pub(super) trait Answer: Send + 'static {
+pub(super) trait ClaimAnswer: Send + 'static {
     fn may_have_won(&self, attempt: &Attempt) -> bool;
 }
 
-impl Answer for Claimed {
+impl ClaimAnswer for Claimed {
     fn may_have_won(&self, attempt: &Attempt) -> bool {
         !matches!(self, Self::Taken(record) if record.owner != attempt.owner)
     }
 }
 
-impl Answer for bool {
+impl ClaimAnswer for bool {
     /// A takeover that was sent twice wins, and then answers `false`.
     fn may_have_won(&self, _: &Attempt) -> bool {
         true
@@ -83,24 +84,32 @@ impl Answer for bool {
 }
 
 /// A claim or takeover on its way. Dropped without an answer, it is undone in the background.
-pub(super) struct InFlight<'a, T: Answer> {
+pub(super) struct InFlight<'a, T: ClaimAnswer> {
     engine: &'a Arc<Engine>,
     /// `None` once the store has answered.
     attempt: Option<&'a Attempt>,
     departure: Departure,
     /// `None` once the call has ended.
-    call: Option<Pending<T>>,
+    call: Option<BoxFuture<'static, Result<T, StoreError>>>,
 }
 
-impl<'a, T: Answer> InFlight<'a, T> {
-    pub(super) fn start(
+impl<'a, T: ClaimAnswer> InFlight<'a, T> {
+    pub(super) fn start<F>(
         engine: &'a Arc<Engine>,
         attempt: &'a Attempt,
-        send: impl FnOnce(Claim) -> Pending<T>,
-    ) -> Self {
-        let claim = attempt.claim();
+        send: impl FnOnce(AnyStore, Claim) -> F,
+    ) -> Self
+    where
+        F: Future<Output = Result<T, StoreError>> + Send + 'static,
+    {
+        let claim = attempt.claim(&engine.store.encryption);
         let departure = claim.departure.clone();
-        Self { engine, attempt: Some(attempt), departure, call: Some(send(claim)) }
+        Self {
+            engine,
+            attempt: Some(attempt),
+            departure,
+            call: Some(Box::pin(send(engine.store.inner.clone(), claim))),
+        }
     }
 
     pub(super) async fn finish(mut self, name: &'static str) -> Result<T, Error> {
@@ -116,7 +125,7 @@ impl<'a, T: Answer> InFlight<'a, T> {
     }
 }
 
-impl<T: Answer> Drop for InFlight<'_, T> {
+impl<T: ClaimAnswer> Drop for InFlight<'_, T> {
     fn drop(&mut self) {
         let Some(attempt) = self.attempt else { return };
         if !self.departure.abandon() {
@@ -199,11 +208,12 @@ impl Undoing {
     }
 
     async fn free(&self) {
-        let mut backoff = Backoff::from_millis(50, 500);
+        let (store, mut backoff) = (&self.engine.store, Backoff::from_millis(50, 500));
+        let settlement = Settlement::restoring(&self.attempt, store);
         loop {
             // Held through the pause, so that an outage sees few calls however many claims wait.
             let _turn = self.engine.abandoned.calls.acquire().await;
-            if Settlement::Free.write(&self.attempt, &self.engine.store).await.is_ok() {
+            if settlement.write(&self.attempt, || None, store).await.is_ok() {
                 return;
             }
             sleep(backoff.pause()).await;

@@ -1,23 +1,18 @@
 //! One arrival of a keyed request.
 
-use std::time::{Duration, SystemTime};
+use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::{calls::Calls, encryption::Encryption};
+use super::{calls::Calls, decide::OnFailure, encryption::Encryption};
 use crate::{
     model::{
-        OwnerToken, StorageKey, StoreError,
-        name::Name,
-        record::{Fingerprint, ReplayScopeDigest, Stamp},
-        steps::{Entry, first_entry},
+        OwnerToken, RunState, StorageKey, StoreError,
+        provider_keys::Epoch,
+        record::{Birth, Fingerprint, RecordData, ReplayScopeDigest, Stamp},
     },
-    store::{Claim, transaction::Completion},
+    store::Claim,
 };
-
-/// How long after `max_run` a run may still be settling, and how late a call may arrive.
-const SLACK: Duration = Duration::from_mins(5);
 
 /// What holds for one endpoint's keys.
 #[derive(Clone, Copy)]
@@ -29,41 +24,18 @@ pub(crate) struct Policy {
     pub(crate) on_failure: OnFailure,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum OnFailure {
-    Release,
-    Spend,
-}
-
 /// All that is needed to write its record.
 #[derive(Clone)]
 pub(crate) struct Attempt {
     pub(super) key: StorageKey,
     pub(super) owner: OwnerToken,
-    pub(super) stamp: Stamp,
+    /// What its claim writes, and so what a crash leaves.
+    pub(super) data: RecordData,
+    /// The record that it takes over.
+    pub(super) found: Option<Arc<RecordData>>,
     pub(super) policy: Policy,
-    pub(super) origin: Origin,
-    pub(super) marking: Marking,
     /// No later than its lease began.
     pub(super) began: Instant,
-    pub(super) encryption: Encryption,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Origin {
-    NewKey,
-    Takeover,
-    /// A takeover of an operation that has steps.
-    Resume,
-}
-
-/// Whether the record is marked as having steps. That changes its owner to the marked token.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Marking {
-    Unmarked,
-    /// The write that marks it has no answer yet, or never got one.
-    Unknown,
-    Marked,
 }
 
 impl Attempt {
@@ -73,27 +45,18 @@ impl Attempt {
         replay_scope: Option<ReplayScopeDigest>,
         policy: Policy,
     ) -> Self {
-        let (claimed_at, name) = (SystemTime::now(), Name::default());
-        let stamp = Stamp { claimed_at, fingerprint, replay_scope, name };
-        Self::stamped(key, stamp, policy, Encryption::default())
+        let (birth, ttl) = (Birth::now(), policy.ttl);
+        let epoch = Epoch::at(birth.0, ttl, &key.identity);
+        let stamp = Stamp { birth, fingerprint, replay_scope, ttl, epoch, ..Stamp::default() };
+        Self::writing(
+            key,
+            RecordData { runs: 1, ..RecordData::new(RunState::Unfinished, stamp) },
+            policy,
+        )
     }
 
-    pub(super) fn stamped(
-        key: StorageKey,
-        stamp: Stamp,
-        policy: Policy,
-        encryption: Encryption,
-    ) -> Self {
-        Self {
-            key,
-            owner: OwnerToken::random(),
-            stamp,
-            policy,
-            origin: Origin::NewKey,
-            marking: Marking::Unmarked,
-            began: Instant::now(),
-            encryption,
-        }
+    pub(super) fn writing(key: StorageKey, data: RecordData, policy: Policy) -> Self {
+        Self { key, owner: OwnerToken::random(), data, found: None, policy, began: Instant::now() }
     }
 
     pub(crate) fn key(&self) -> &StorageKey {
@@ -102,80 +65,85 @@ impl Attempt {
 
     /// The same request later on. It needs a token of its own: the first may still be undone.
     pub(super) fn again(&self) -> Self {
-        let stamp = Stamp { claimed_at: SystemTime::now(), ..self.stamp.clone() };
-        Self::stamped(self.key.clone(), stamp, self.policy, self.encryption.clone())
+        let mut data = self.data.clone();
+        data.stamp.birth = Birth::now();
+        data.stamp.epoch = Epoch::at(data.stamp.birth.0, self.policy.ttl, &self.key.identity);
+        Self::writing(self.key.clone(), data, self.policy)
     }
 
-    /// The first attempt's fingerprint stays, and with it the downstream keys.
-    pub(super) fn take_over_from(&mut self, original: Stamp, origin: Origin) {
-        (self.stamp.claimed_at, self.stamp.fingerprint) =
-            (original.claimed_at, original.fingerprint);
-        // A token that has been given a journal must not get another.
-        if [self.origin, origin].contains(&Origin::Resume) {
-            self.owner = OwnerToken::random();
+    /// The same request, as the next run of the operation in `found`. The provider keys stay.
+    pub(super) fn after(&self, mut found: RecordData) -> Self {
+        let mut data = self.data.clone();
+        // An earlier release did not note whether its run could take steps.
+        found.has_effects |= found.stamp.ttl.is_zero() && found.state.is_open() && data.has_effects;
+        found.stamp.ttl = self.policy.ttl;
+        data.stamp.epoch = found.stamp.epoch;
+        if found.stamp.fingerprint.matches(&data.stamp.fingerprint) {
+            data.stamp.fingerprint = found.stamp.fingerprint;
         }
-        (self.origin, self.marking) = (origin, Marking::Unmarked);
-        if origin == Origin::Resume {
-            (self.owner, self.marking) = (self.owner.marked(), Marking::Marked);
+        if found.state != RunState::Free {
+            (data.stamp.birth, data.runs) = (found.stamp.birth, found.runs.saturating_add(1));
+            data.has_effects |= found.has_effects;
+            data.old_journal.clone_from(&found.old_journal);
+        }
+        Self { found: Some(Arc::new(found)), ..Self::writing(self.key.clone(), data, self.policy) }
+    }
+
+    /// The record of the runs before it, if there were any.
+    pub(super) fn earlier_runs(&self) -> Option<&RecordData> {
+        self.found.as_deref().filter(|found| found.state != RunState::Free)
+    }
+
+    pub(super) fn claim(&self, encryption: &Encryption) -> Claim {
+        claim_of(&self.key, self.owner, &self.data, self.policy.lease, encryption)
+    }
+
+    /// Puts `data` in the record under a token that nobody holds, which fences this attempt out.
+    pub(super) fn leaving(&self, data: &RecordData, encryption: &Encryption) -> Claim {
+        claim_of(&self.key, OwnerToken::random(), data, Duration::ZERO, encryption)
+    }
+
+    pub(super) fn holding(&self) -> Holding {
+        Holding {
+            key: self.key.clone(),
+            owner: self.owner,
+            lease: self.policy.lease,
+            ttl: self.data.ttl(),
         }
     }
+}
 
-    /// The tokens that may own the record, in the order in which it has them.
-    pub(super) fn owners(&self) -> impl Iterator<Item = OwnerToken> + use<> {
-        let first = (self.marking != Marking::Marked).then_some(self.owner);
-        first.into_iter().chain((self.marking != Marking::Unmarked).then(|| self.owner.marked()))
-    }
+fn claim_of(
+    key: &StorageKey,
+    owner: OwnerToken,
+    data: &RecordData,
+    lease: Duration,
+    encryption: &Encryption,
+) -> Claim {
+    let bytes = encryption.write_record(key, Some(owner), data.encode());
+    Claim { state: data.state, ..Claim::new(key.clone(), owner, bytes, lease, data.ttl()) }
+}
 
-    pub(super) fn claim(&self) -> Claim {
-        if self.marking == Marking::Marked {
-            return self.marked_claim(&[]);
-        }
-        self.claim_with(self.owner, self.stamp.running())
-    }
+/// What it takes to keep a lease.
+#[derive(Clone)]
+pub(super) struct Holding {
+    pub(super) key: StorageKey,
+    pub(super) owner: OwnerToken,
+    pub(super) lease: Duration,
+    pub(super) ttl: Duration,
+}
 
-    pub(super) fn marked_claim(&self, events: &[u8]) -> Claim {
-        self.claim_with(self.owner.marked(), self.stamp.unfinished(events))
-    }
-
-    fn claim_with(&self, owner: OwnerToken, data: Bytes) -> Claim {
-        let data = self.encryption.write_record(&self.key, Some(owner), data);
-        Claim::new(self.key.clone(), owner, data, self.policy.lease, self.policy.ttl)
-    }
-
-    pub(super) fn entry(&self, place: u32, events: Bytes) -> Completion {
-        let owner = self.owner.marked();
-        let key = first_entry(&self.key, owner).at_place(place);
-        let data = self.encryption.write_entry(&key, &Entry::Events(events));
-        Completion { key, owner, data, ttl: self.entry_ttl() }
-    }
-
-    /// Entries cannot be renewed, so they last as long as [`renew`](Self::renew) can keep the record.
-    pub(super) fn entry_ttl(&self) -> Duration {
-        let Policy { max_run, lease, ttl, .. } = self.policy;
-        max_run + lease + ttl + SLACK * 2
-    }
-
-    /// Says whether the record is still this attempt's. A `lease` of zero ends the lease.
-    pub(super) async fn renew(&self, store: &Calls, lease: Duration) -> Result<bool, StoreError> {
-        // A record that outlived its entries would be resumed without them.
-        let overtime = match self.marking {
-            Marking::Unmarked => Duration::ZERO,
-            _ => self.began.elapsed().saturating_sub(self.policy.max_run + SLACK),
-        };
-        let ttl = self.policy.ttl.saturating_sub(overtime);
-        for owner in self.owners().filter(|_| ttl >= Duration::from_millis(1)) {
-            if store.renew(&self.key, owner, lease, ttl).await? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+impl Holding {
+    /// Says whether the record is still this holder's.
+    pub(super) async fn renew(&self, store: &Calls) -> Result<bool, StoreError> {
+        store.renew(&self.key, self.owner, self.lease, self.ttl).await
     }
 
     /// Renews, and says whether the lease is certain to be live now.
     pub(super) async fn confirm(&self, store: &Calls) -> Result<bool, StoreError> {
         let asked = Instant::now();
-        match self.renew(store, self.policy.lease).await? {
-            true if asked.elapsed() >= self.policy.lease => Err(StoreError::new(
+        match self.renew(store).await? {
+            true if asked.elapsed() >= self.lease => Err(StoreError::new(
                 "the store takes longer to answer than a lease lasts: raise `lock_ttl`",
             )),
             is_held => Ok(is_held),

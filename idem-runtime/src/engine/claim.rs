@@ -1,8 +1,10 @@
 //! Asks the store for a key, and turns a claim that wins into a lease.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
-use bytes::Bytes;
 use tokio::{
     sync::OwnedSemaphorePermit,
     time::{Instant, sleep, sleep_until},
@@ -11,126 +13,127 @@ use tokio::{
 use super::{
     Engine,
     abandoned::InFlight,
-    answers::{Stored, Verdict, interpret, judge},
-    attempt::{Attempt, Origin},
-    journal::History,
+    attempt::Attempt,
+    decide::{End, Reading, Verdict, judge},
     lease::Lease,
     settlement::Settlement,
     telemetry,
 };
 use crate::{
-    model::{Error, OwnerToken, SpentCause, steps::first_entry},
-    store::{Claimed, Record, RecordState},
+    model::{Error, RunState, earlier, record::RecordData},
+    store::{Claimed, Record, RecordState, Store},
 };
 
 /// How often one attempt asks a store whose record keeps changing under it.
-pub(super) const ROUNDS: u32 = 5;
-pub(super) const PAUSE_WHEN_CONTENDED: Duration = Duration::from_millis(2);
+const ROUNDS: u32 = 5;
+const PAUSE_WHEN_CONTENDED: Duration = Duration::from_millis(2);
 /// While the store is in trouble, live holders cannot renew and abandoned claims cannot be undone.
 /// They get this long after it before an ended lease is taken for a crash.
 const GRACE_AFTER_TROUBLE: Duration = Duration::from_secs(1);
 
 pub(super) enum Admission {
     Run(Lease),
-    Replay(Stored),
-}
-
-/// The steps of the holder before, copied to the attempt's own journal.
-struct Inheritance {
-    previous: OwnerToken,
-    history: History,
-    /// How many entries the copy takes.
-    entries: u32,
+    Replay(Box<RecordData>),
+    /// No run holds the record. Taking it over can be slow, so the caller must not give up on it
+    /// when its client does: each retry would start again.
+    Vacant(Record),
 }
 
 /// An admission or a refusal, with the record that gave it if there was one.
 pub(super) struct Answer {
     pub(super) admission: Result<Admission, Error>,
-    pub(super) record: Option<Record>,
+    pub(super) reading: Option<Reading>,
 }
 
 impl Engine {
-    pub(super) async fn claim(self: &Arc<Self>, asked: &Attempt) -> Answer {
-        let mut record = None;
-        let admission = self.claim_noting(asked, &mut record).await;
-        Answer { admission, record }
+    /// Takes a key over only if it is given the record that was found `vacant`.
+    pub(super) async fn claim(self: &Arc<Self>, asked: &Attempt, vacant: Option<Record>) -> Answer {
+        let mut reading = None;
+        let admission = self.claim_noting(asked, vacant, &mut reading).await;
+        Answer { admission, reading }
     }
 
     async fn claim_noting(
         self: &Arc<Self>,
         asked: &Attempt,
-        decisive: &mut Option<Record>,
+        mut vacant: Option<Record>,
+        decisive: &mut Option<Reading>,
     ) -> Result<Admission, Error> {
         self.abandoned.check_room().map_err(Error::StoreUnavailable)?;
-        let (mut attempt, mut permit, mut resumed) = (Box::new(asked.clone()), None, None);
-        for round in 1.. {
-            let call = InFlight::start(self, &attempt, |claim| self.store.start_claim(claim));
-            let crashed = match call.finish("claim").await? {
-                Claimed::Won => break,
-                Claimed::Taken(record) if record.owner == attempt.owner => break,
-                Claimed::Taken(record)
-                    if round == 1 && self.needs_second_look(asked, &record).await? =>
-                {
-                    attempt.began = Instant::now();
-                    continue;
-                }
-                Claimed::Taken(record) => {
-                    let record = decisive.insert(record);
-                    match judge(asked, record)? {
-                        Verdict::Replay(stored) => return Ok(Admission::Replay(stored)),
-                        Verdict::TakeOver { original, events } => {
-                            decisive.take().zip(Some((original, events)))
-                        }
-                    }
-                }
+        let (may_take_over, mut permit) = (vacant.is_some(), None);
+        let (mut fresh, mut takeover) = (Box::new(asked.clone()), None::<Box<Attempt>>);
+        let mut round = 0;
+        let winner = loop {
+            round += 1;
+            let claimed = match vacant.take() {
+                Some(record) => Claimed::Taken(record),
+                None => self.send_claim(&fresh).await?,
+            };
+            let record = match claimed {
+                Claimed::Won => break fresh,
+                Claimed::Taken(record) if record.owner == fresh.owner => break fresh,
+                Claimed::Taken(record) => Some(record),
                 Claimed::Contended => None,
             };
-            // The last round only looks, in case a takeover that seemed to fail had won.
-            if round == ROUNDS {
-                return Err(Error::InProgress);
-            }
-            if let Some((Record { owner: previous, .. }, (original, events))) = crashed {
-                permit = self.permit(permit)?;
-                attempt.take_over_from(
-                    original,
-                    if events.is_some() { Origin::Resume } else { Origin::Takeover },
-                );
-                resumed = match events {
-                    Some(events) => Some(Box::pin(self.inherit(&attempt, previous, events)).await?),
-                    None => None,
-                };
-                let take_over = |claim| self.store.start_take_over(claim, previous);
-                if InFlight::start(self, &attempt, take_over).finish("take_over").await? {
-                    break;
+            if let Some(record) = record {
+                // A takeover that was sent twice wins, and then answers `false`.
+                if let Some(won) = takeover.take_if(|takeover| takeover.owner == record.owner) {
+                    break won;
+                }
+                if record.state == RecordState::LeaseEnded && !may_take_over {
+                    return Ok(Admission::Vacant(record));
+                }
+                if round == 1 && self.needs_second_look(asked, &record).await? {
+                    fresh.began = Instant::now();
+                    continue;
+                }
+                let read = self.store.read(&asked.key, &record).await;
+                let reading = decisive.insert(read.map_err(Error::StoreUnavailable)?);
+                let verdict = judge(&asked.data.stamp, asked.policy.on_failure, reading);
+                if reading.state() == RunState::InDoubt {
+                    telemetry::step_in_doubt(&asked.key, reading.data.failed_step.as_ref());
+                }
+                if let Verdict::Replay = verdict? {
+                    return Ok(Admission::Replay(Box::new(reading.data.clone())));
+                }
+                // The last round only looks, in case a takeover that seemed to fail had won.
+                if let Some(found) = decisive.take().filter(|_| round < ROUNDS) {
+                    permit = self.permit(permit)?;
+                    let attempt = Box::new(asked.after(found.data));
+                    if Box::pin(self.send_takeover(&attempt, &record)).await? {
+                        break attempt;
+                    }
+                    takeover = Some(attempt);
                 }
             }
+            if round >= ROUNDS {
+                return Err(Error::InProgress);
+            }
             Box::pin(sleep(PAUSE_WHEN_CONTENDED * round)).await;
-        }
-        self.begin(*attempt, permit, resumed).await.map(Admission::Run)
+            fresh.began = Instant::now();
+        };
+        self.begin(*winner, permit).await.map(Admission::Run)
     }
 
-    /// Fences the previous holder out of its journal, and gives its steps to the attempt.
-    async fn inherit(
-        &self,
+    fn send_claim<'a>(
+        self: &'a Arc<Self>,
+        attempt: &'a Attempt,
+    ) -> impl Future<Output = Result<Claimed, Error>> {
+        InFlight::start(self, attempt, |store, claim| async move { store.claim(&claim).await })
+            .finish("claim")
+    }
+
+    async fn send_takeover(
+        self: &Arc<Self>,
         attempt: &Attempt,
-        previous: OwnerToken,
-        events: Bytes,
-    ) -> Result<Box<Inheritance>, Error> {
-        let check = |history: &History| match history.step_in_doubt() {
-            None => Ok(()),
-            Some(step) => {
-                telemetry::step_in_doubt(&attempt.key, step);
-                Err(Error::NotReplayable { cause: SpentCause::StepInDoubt, status: None })
-            }
-        };
-        let read = History::read(&self.store, &attempt.key, previous, &events).await;
-        let mut history = read.map_err(Error::StoreUnavailable)?;
-        // Before the seal too, so that a holder that is only late can still record the result.
-        check(&history)?;
-        history.seal(&self.store, attempt).await.map_err(Error::StoreUnavailable)?;
-        check(&history)?;
-        let entries = history.copy(&self.store, attempt).await.map_err(Error::StoreUnavailable)?;
-        Ok(Box::new(Inheritance { previous, history, entries }))
+        from: &Record,
+    ) -> Result<bool, Error> {
+        let previous = from.owner;
+        InFlight::start(self, attempt, |store, claim| async move {
+            store.take_over(&claim, previous).await
+        })
+        .finish("take_over")
+        .await
     }
 
     /// Whether a record in progress may only be what the store's trouble left behind. If so, this
@@ -140,29 +143,20 @@ impl Engine {
             return Ok(false);
         }
         if let Some(abandoned) = self.abandoned.find(record.owner) {
-            let freed = Box::pin(Settlement::Free.write(&abandoned, &self.store)).await;
-            return freed.map(|_| true).map_err(Error::StoreUnavailable);
+            let settlement = Settlement::restoring(&abandoned, &self.store);
+            let undone = Box::pin(settlement.write(&abandoned, || None, &self.store)).await;
+            return undone.map(|_| true).map_err(Error::StoreUnavailable);
         }
-        if record.state == RecordState::Leased {
+        let has_holder = || {
+            self.store.encryption.read_head(&record.data).is_ok_and(|head| head.data.is_cut_off())
+        };
+        if record.state == RecordState::Leased || !has_holder() {
             return Ok(false);
         }
         if attempt.began.elapsed() > attempt.policy.lease / 2 {
             self.store.note_trouble();
         }
-        let mut grace_ends = self.store.last_trouble().map(|trouble| trouble + GRACE_AFTER_TROUBLE);
-        // On a store without `replace`, a holder ends its lease for a moment to mark its record.
-        if interpret(&attempt.encryption, &attempt.key, record)
-            .is_ok_and(|reading| reading.events.is_none())
-        {
-            let first_entry = first_entry(&attempt.key, record.owner.marked());
-            if Box::pin(self.store.get(&first_entry))
-                .await
-                .map_err(Error::StoreUnavailable)?
-                .is_some()
-            {
-                grace_ends = Some(Instant::now() + GRACE_AFTER_TROUBLE);
-            }
-        }
+        let grace_ends = self.store.last_trouble().map(|trouble| trouble + GRACE_AFTER_TROUBLE);
         let Some(grace_ends) = grace_ends.filter(|end| *end > Instant::now()) else {
             return Ok(false);
         };
@@ -175,13 +169,12 @@ impl Engine {
         self: &Arc<Self>,
         attempt: Attempt,
         permit: Option<OwnedSemaphorePermit>,
-        resumed: Option<Box<Inheritance>>,
     ) -> Result<Lease, Error> {
         let mut lease = Lease::new(self, attempt);
         match self.permit(permit) {
             Ok(permit) => lease.hold(permit),
             Err(overloaded) => {
-                lease.give_back().await;
+                lease.end(End::NeverRan).await;
                 return Err(overloaded);
             }
         }
@@ -189,16 +182,6 @@ impl Engine {
             // A store that has just failed gets no second timeout.
             self.undo(lease.into_attempt(), async { Some(true) });
             return Err(refusal);
-        }
-        let Attempt { key, origin, .. } = lease.attempt();
-        match resumed {
-            Some(resumed) => {
-                telemetry::resume(key);
-                self.discard_entries(key, resumed.previous, resumed.history.entries);
-                lease.resume_from(resumed.history.into_steps(), resumed.entries);
-            }
-            None if *origin == Origin::Takeover => telemetry::takeover(key),
-            None => {}
         }
         Ok(lease)
     }
@@ -208,10 +191,17 @@ impl Engine {
         held: Option<OwnedSemaphorePermit>,
     ) -> Result<Option<OwnedSemaphorePermit>, Error> {
         match (&self.run_permits, held) {
+            _ if self.is_shutting_down.load(Relaxed) => Err(Error::Overloaded),
             (Some(permits), None) => {
                 Arc::clone(permits).try_acquire_owned().map(Some).or(Err(Error::Overloaded))
             }
             (_, held) => Ok(held),
         }
+    }
+
+    /// Whether a request has a record under this key, which only earlier releases claimed.
+    pub(crate) async fn has_record(&self, attempt: &Attempt) -> Result<bool, Error> {
+        let record = self.store.get(&attempt.key).await.map_err(Error::StoreUnavailable)?;
+        Ok(record.is_some_and(|record| !earlier::is_entry(&record.data)))
     }
 }

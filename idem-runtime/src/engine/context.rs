@@ -5,31 +5,34 @@
 
 use std::{
     mem,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use super::{
     Engine,
-    attempt::{Attempt, Origin},
-    control::Control,
-    journal::Journal,
-    roster::Roster,
+    attempt::Attempt,
+    decide::Trail,
+    steps::{Control, Journal},
+    telemetry,
 };
 use crate::{
     model::{
         Error, StoreError,
         identity::Key,
-        steps::{StepName, derived_key, step_key},
+        provider_keys::Seed,
+        steps::{History, StepName},
     },
     store::transaction::{Commit, Fence, FencedWrite, OpenTransaction},
-    support::{
-        binary::{Digest, Purpose},
-        lock,
-    },
+    support::lock,
 };
 
 #[derive(Default)]
 pub(crate) struct Context {
+    /// The work has an `Operation` or a `Tx`, or may get one.
+    can_take_steps: AtomicBool,
     run: OnceLock<Box<Run>>,
     transaction: Mutex<Transaction>,
 }
@@ -43,8 +46,7 @@ pub(crate) struct Run {
     /// `None` without a key.
     pub(super) journal: Option<Journal>,
     pub(super) control: Control,
-    /// The record's identity and the request's canonical digest.
-    seed: [Digest; 2],
+    seed: Seed,
 }
 
 impl Run {
@@ -53,17 +55,17 @@ impl Run {
         key: &Key,
         attempt: &Attempt,
         journal: Journal,
-        roster: Roster,
+        history: History,
     ) -> Self {
-        let (owner, lease) = (attempt.owner, attempt.policy.lease);
+        let (owner, lease, earlier) = (attempt.owner, attempt.policy.lease, attempt.earlier_runs());
         Self {
             key: Some(key.text()),
-            is_takeover: attempt.origin != Origin::NewKey,
+            is_takeover: earlier.is_some(),
             fence: Some(Fence { owner, lease, store_timeout: engine.store.timeout }),
             engine: Arc::clone(engine),
             journal: Some(journal),
-            control: Control::new(roster, attempt.origin == Origin::Resume),
-            seed: [attempt.key.identity, attempt.stamp.fingerprint.canonical],
+            control: Control::new(history, earlier.is_some_and(|earlier| earlier.has_effects)),
+            seed: attempt.data.stamp.seed(&attempt.key),
         }
     }
 
@@ -75,16 +77,51 @@ impl Run {
             engine: Arc::clone(engine),
             journal: None,
             control: Control::default(),
-            seed: rand::random(),
+            seed: Seed::random(),
         }
     }
 
     pub(crate) fn downstream_key(&self, label: &str) -> String {
-        derived_key(&self.seed, Purpose::Downstream, label.as_bytes())
+        self.control.with(|state| state.gave_key = true);
+        self.seed.downstream_key(label.as_bytes())
     }
 
     pub(crate) fn step_key(&self, name: &StepName) -> String {
-        step_key(&self.seed, name)
+        self.seed.step_key(name)
+    }
+
+    pub(super) fn trail(&self) -> Trail {
+        self.control.with(|state| Trail {
+            has_effects: state.has_effects,
+            gave_key: state.gave_key,
+            reach: state.roster.reach(),
+            doubt: state.roster.doubt(),
+        })
+    }
+
+    pub(super) fn failed_step(&self) -> Option<StepName> {
+        self.control.with(|state| state.roster.failed_step().cloned())
+    }
+
+    /// The recorded steps that the run did not come to, unless another step's failure explains that.
+    pub(super) fn missed_steps(&self) -> Vec<StepName> {
+        self.control.with(|state| match state.roster.failed_step() {
+            Some(_) => Vec::new(),
+            None => state.roster.unreached().cloned().collect(),
+        })
+    }
+
+    /// For a run without a key, so that development shows what production would refuse.
+    pub(super) fn warn_of_refusal(&self, step: &StepName, error: &Error) {
+        let reason = std::error::Error::source(error).unwrap_or(error);
+        assert!(
+            self.engine.saboteur.is_none(),
+            "with a key, the step {:?} would be refused: {reason}",
+            step.text()
+        );
+        if !self.control.with(|state| mem::replace(&mut state.has_warned, true)) {
+            telemetry::would_be_refused(step, reason);
+        }
     }
 
     /// No step can run from here on.
@@ -126,6 +163,15 @@ impl Context {
         let context = Self::default();
         context.start(Run::unkeyed(engine));
         Arc::new(context)
+    }
+
+    /// A crash inside a first step leaves no trace of it, so the claim must know of this beforehand.
+    pub(crate) fn allow_steps(&self) {
+        self.can_take_steps.store(true, Relaxed);
+    }
+
+    pub(super) fn can_take_steps(&self) -> bool {
+        self.can_take_steps.load(Relaxed)
     }
 
     pub(super) fn start(&self, run: Run) -> &Run {

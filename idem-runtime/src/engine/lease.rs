@@ -1,26 +1,30 @@
-//! The right to run a key's work once, and the ways that it ends.
+//! The right to run a key's work once, until its end is written.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::{
     sync::OwnedSemaphorePermit,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep_until},
 };
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{
-    Engine, Limits,
-    attempt::{Attempt, Marking, OnFailure, Origin, Policy},
+    Engine,
+    attempt::{Attempt, Policy},
     context::{Context, Run},
-    journal::Journal,
+    decide::{self, Commitment, Doubt, End, Ending, Facts, Trail, Transaction},
     renewer::Renewal,
-    roster::Roster,
     settlement::Settlement,
+    steps::{Journal, loading},
     telemetry,
 };
 use crate::{
-    model::{Error, SpentCause, StoreError, identity::Key, steps::Event},
+    model::{
+        Error, RunState, SpentCause, StoreError,
+        identity::Key,
+        record::{RecordData, Stamp},
+    },
     store::transaction::{Commit, Completion, FencedWrite},
     support::task::{self, Backoff},
 };
@@ -32,28 +36,31 @@ pub(crate) struct Lease(Option<Box<Inner>>);
 struct Inner {
     engine: Arc<Engine>,
     attempt: Attempt,
-    /// What the store is told if the lease ends now.
-    settlement: Settlement,
+    /// What is left to do if the lease is dropped now.
+    next: Next,
     renewal: Option<Renewal>,
     context: Option<Arc<Context>>,
-    /// The steps to resume from, and how many entries of the journal they take.
-    inherited: Option<(Vec<Event>, u32)>,
     permit: Option<OwnedSemaphorePermit>,
-    outlasts_abort: bool,
     _activity: TaskTrackerToken,
 }
+
+enum Next {
+    Decide(End),
+    Write(Settlement),
+}
+
+/// A lease whose work has a value to store.
+pub(super) struct Concluded(pub(super) Lease, pub(super) Commitment);
 
 impl Lease {
     pub(super) fn new(engine: &Arc<Engine>, attempt: Attempt) -> Self {
         Self(Some(Box::new(Inner {
-            renewal: Some(engine.renewer.start(&attempt)),
+            renewal: Some(engine.renewer.start(attempt.holding(), attempt.began)),
             engine: Arc::clone(engine),
             attempt,
-            inherited: None,
-            settlement: Settlement::Free,
+            next: Next::Decide(End::NeverRan),
             context: None,
             permit: None,
-            outlasts_abort: false,
             _activity: engine.activity.token(),
         })))
     }
@@ -70,8 +77,8 @@ impl Lease {
         &self.inner().attempt
     }
 
-    pub(super) fn limits(&self) -> &Limits {
-        &self.inner().engine.limits
+    pub(super) fn engine(&self) -> &Engine {
+        &self.inner().engine
     }
 
     /// When `max_run` is up.
@@ -80,7 +87,7 @@ impl Lease {
     }
 
     pub(super) fn has_transaction(&self) -> bool {
-        self.inner().context.as_ref().is_some_and(|context| context.has_transaction())
+        self.inner().has_transaction()
     }
 
     pub(super) fn hold(&mut self, permit: Option<OwnedSemaphorePermit>) {
@@ -93,21 +100,13 @@ impl Lease {
         if attempt.began.elapsed() < attempt.policy.lease / 2 {
             return Ok(());
         }
-        match Box::pin(attempt.confirm(&engine.store)).await.map_err(Error::StoreUnavailable)? {
+        match Box::pin(attempt.holding().confirm(&engine.store))
+            .await
+            .map_err(Error::StoreUnavailable)?
+        {
             true => Ok(()),
             false => Err(Error::InProgress),
         }
-    }
-
-    pub(super) fn resume_from(&mut self, steps: Vec<Event>, entries: u32) {
-        self.inner_mut().inherited = Some((steps, entries));
-    }
-
-    /// Whether a step of this run or an earlier one may have had an effect.
-    pub(super) fn has_step_effects(&self) -> bool {
-        let inner = self.inner();
-        inner.attempt.origin == Origin::Resume
-            || inner.run().is_some_and(|run| run.control.with(|state| state.has_effects))
     }
 
     /// Stops renewing, and leaves the record to the caller.
@@ -117,120 +116,118 @@ impl Lease {
         attempt
     }
 
-    /// The work starts now, so dropping the lease counts as a crash. Its `Operation` and `Tx` learn
-    /// which run they belong to.
-    pub(super) fn start(&mut self, context: Option<(Arc<Context>, &Key)>) -> Option<Arc<Context>> {
+    /// Reads the steps to resume from, and tells the work's `Operation` and `Tx` which run they
+    /// belong to. From then on, dropping the lease counts as a crash.
+    pub(super) async fn start(
+        &mut self,
+        context: Option<(Arc<Context>, &Key)>,
+    ) -> Result<Option<Arc<Context>>, Error> {
+        let Inner { engine, attempt, renewal, context: own, next, .. } = self.inner_mut();
+        let (mut steps, earlier) = (loading::Steps::default(), attempt.earlier_runs());
+        if earlier.is_some_and(|earlier| earlier.has_effects) {
+            steps = Box::pin(loading::to_resume(&engine.store, attempt)).await?;
+        }
+        let in_doubt = steps.history.step_in_doubt().is_some();
+        match earlier {
+            Some(earlier)
+                if earlier.is_cut_off() && steps.history.is_empty() || !earlier.has_effects =>
+            {
+                telemetry::takeover(&attempt.key);
+            }
+            Some(_) if !in_doubt => telemetry::resume(&attempt.key),
+            _ => {}
+        }
+        if let Some(((context, key), renewal)) = context.zip(*renewal) {
+            let journal = Journal::new(engine, attempt, renewal, steps.places);
+            context.start(Run::keyed(engine, key, attempt, journal, steps.history));
+            *own = Some(context);
+        }
+        if in_doubt {
+            return Err(Error::NotReplayable { cause: SpentCause::StepInDoubt, status: None });
+        }
+        *next = Next::Decide(End::CutOff(SpentCause::Crashed));
+        Ok(own.clone())
+    }
+
+    pub(super) fn if_dropped(&mut self, end: End) {
+        self.inner_mut().next = Next::Decide(end);
+    }
+
+    /// Settles the record, unless there is a value to store. A value that commits is handed on
+    /// without a wait, so that dropping the run cannot lose it.
+    pub(super) async fn end(mut self, end: End) -> Option<Concluded> {
         let inner = self.inner_mut();
-        inner.settlement = inner.unless_spent(Settlement::EndLease, SpentCause::Crashed, None);
-        let ((context, key), renewal) = context.zip(inner.renewal)?;
-        let Inner { engine, attempt, inherited, .. } = inner;
-        let (steps, entries) = inherited.take().unwrap_or_default();
-        let journal = Journal::new(engine, attempt, renewal, entries);
-        context.start(Run::keyed(engine, key, attempt, journal, Roster::resuming(steps)));
-        Some(Arc::clone(inner.context.insert(context)))
+        match inner.decide(end, inner.transaction()) {
+            Ending::Record(commitment) | Ending::Spend(commitment)
+                if commitment != Commitment::RollBack =>
+            {
+                return Some(Concluded(self, commitment));
+            }
+            Ending::Record(_) => {}
+            _ => inner.next = Next::Decide(end),
+        }
+        // Boxed, to keep the rare endings out of every request's future.
+        Box::pin(async move {
+            match self.inner_mut().wind_up(end).await {
+                Some(settlement) => self.settle(settlement).await,
+                None => return Some(Concluded(self, Commitment::RollBack)),
+            }
+            None
+        })
+        .await
     }
 
-    pub(super) fn spend_if_dropped(&mut self, cause: SpentCause, status: Option<u16>) {
-        self.inner_mut().settlement = Settlement::Spend { cause, status };
-    }
-
-    /// If the work's transaction turns out to be aborted, the record is completed without it.
-    pub(super) fn outlast_abort(&mut self) {
-        self.inner_mut().outlasts_abort = true;
-    }
-
-    /// The work succeeded. Completes the record, inside the work's transaction if it has one.
+    /// Completes the record, inside the work's transaction if it has one.
     ///
     /// Only that transaction can make this fail: any other write is retried in the background.
-    pub(super) async fn succeed(self, completion: Settlement) -> Result<(), Error> {
+    pub(super) async fn complete(self, data: Bytes, commitment: Commitment) -> Result<(), Error> {
+        let Inner { engine, attempt, context, .. } = self.inner();
+        let data = engine.store.encryption.write_record(&attempt.key, None, data);
         if self.has_transaction() {
-            return Box::pin(self.commit(completion)).await;
+            return Box::pin(self.commit(data, commitment)).await;
         }
-        self.inner().context.as_ref().inspect(|context| context.close());
-        self.settle(completion).await;
+        context.as_ref().inspect(|context| context.close());
+        self.settle(Settlement::Complete(data)).await;
         Ok(())
     }
 
-    /// The work failed: the key is freed or spent, as the policy says. Once a step may have had an
-    /// effect, it is left for the next attempt to resume instead.
-    pub(super) async fn fail(mut self, cause: SpentCause, status: Option<u16>) {
-        let usual = if self.has_step_effects() { Settlement::EndLease } else { Settlement::Free };
-        let settlement = self.inner().unless_spent(usual, cause, status);
-        if matches!(settlement, Settlement::EndLease) {
-            self.roll_back().await;
-            Box::pin(self.inner_mut().mark_unfinished()).await;
-        }
-        self.abort(settlement).await;
-    }
-
-    /// The next attempt is a takeover, which also ends any transaction that this one left behind.
-    pub(super) async fn end_as_crash(self, cause: SpentCause) {
-        let settlement = self.inner().unless_spent(Settlement::EndLease, cause, None);
-        self.abort(settlement).await;
-    }
-
-    /// The work never started, so the key is freed whatever the policy.
-    pub(super) async fn give_back(self) {
-        self.abort(Settlement::Free).await;
-    }
-
-    /// Undoes the work's transaction. `false` if the database did not answer, and may still have it.
-    pub(super) async fn roll_back(&mut self) -> bool {
-        match &self.inner().context {
-            Some(context) => context.roll_back().await,
-            None => true,
-        }
-    }
-
-    async fn commit(mut self, completion: Settlement) -> Result<(), Error> {
-        self.inner_mut().catch_up_with_steps().await;
+    async fn commit(mut self, data: Bytes, commitment: Commitment) -> Result<(), Error> {
         let Inner { attempt, context, .. } = self.inner();
-        let write = completion.data(attempt).zip(attempt.owners().next()).map(|(data, owner)| {
-            FencedWrite::Complete(Completion {
-                key: attempt.key.clone(),
-                owner,
-                data,
-                ttl: attempt.policy.ttl,
-            })
-        });
-        let Some(context) = context else { return Ok(()) };
-        let error = match context.commit(write).await {
+        let Some((context, run)) = context.as_ref().zip(self.inner().run()) else { return Ok(()) };
+        run.finish_errands().await;
+        let (key, owner, ttl) = (attempt.key.clone(), attempt.owner, attempt.policy.ttl);
+        let completion = Completion { key, owner, data: data.clone(), ttl };
+        let write = match run.journal.as_ref().is_some_and(Journal::has_entries) {
+            true => FencedWrite::CompleteWithSteps(completion),
+            false => FencedWrite::Complete(completion),
+        };
+        // The transaction is gone from here on, so a drop must not count as a result that was lost.
+        let (context, cut_off) = (Arc::clone(context), End::CutOff(SpentCause::Failed));
+        self.if_dropped(cut_off);
+        let error = match context.commit(Some(write)).await {
             Ok(Commit::Done) => {
-                self.inner().discard_journal();
                 self.0 = None;
                 return Ok(());
             }
             Ok(Commit::FencedOut) => {
-                telemetry::lease_lost(&attempt.key);
+                telemetry::lease_lost(&self.attempt().key);
                 self.inner_mut().stop_renewing();
                 StoreError::new("the lease was lost, so the transaction was rolled back")
             }
-            Err(error) if error.is_aborted() && self.inner().outlasts_abort => {
-                self.settle(completion).await;
+            Err(error) if error.is_aborted() && commitment == Commitment::CommitUnlessAborted => {
+                self.settle(Settlement::Complete(data)).await;
                 return Ok(());
             }
             Err(error) => error,
         };
         // Safe even if the commit went through: no settlement changes a completed record.
-        self.end_as_crash(SpentCause::Failed).await;
+        self.end(cut_off).await;
         Err(Error::CommitFailed(error))
-    }
-
-    /// Rolls back and settles. Boxed, to keep the rare endings out of every request's future.
-    pub(super) fn abort(mut self, settlement: Settlement) -> impl Future<Output = ()> + Send {
-        Box::pin(async move {
-            let is_clean = self.roll_back().await && !self.has_step_effects();
-            let settlement = match (is_clean, settlement) {
-                (false, Settlement::Free) => Settlement::EndLease,
-                (_, settlement) => settlement,
-            };
-            self.settle(settlement).await;
-        })
     }
 
     async fn settle(mut self, settlement: Settlement) {
         let inner = self.inner_mut();
-        (inner.settlement, inner.permit) = (settlement, None);
+        (inner.next, inner.permit) = (Next::Write(settlement), None);
         match inner.write().await {
             Ok(()) => self.0 = None,
             Err(error) => {
@@ -243,60 +240,94 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let Some(mut inner) = self.0.take() else { return };
-        inner.context.as_ref().inspect(|context| context.close());
         inner.permit = None;
         task::spawn(inner.persist());
     }
 }
 
 impl Inner {
-    fn unless_spent(
-        &self,
-        usual: Settlement,
-        cause: SpentCause,
-        status: Option<u16>,
-    ) -> Settlement {
-        match self.attempt.policy.on_failure {
-            OnFailure::Release => usual,
-            OnFailure::Spend => Settlement::Spend { cause, status },
-        }
-    }
-
     fn run(&self) -> Option<&Run> {
         self.context.as_ref()?.run()
     }
 
-    fn journal(&self) -> Option<&Journal> {
-        self.run()?.journal.as_ref()
+    fn has_transaction(&self) -> bool {
+        self.context.as_ref().is_some_and(|context| context.has_transaction())
     }
 
-    /// Lets the steps' last writes end, and learns who owns the record after them.
-    async fn catch_up_with_steps(&mut self) {
-        let Some(run) = self.run() else { return };
-        run.finish_errands().await;
-        if let Some(marking) = self.journal().map(Journal::marking) {
-            self.attempt.marking = marking;
-        }
+    fn transaction(&self) -> Transaction {
+        if self.has_transaction() { Transaction::Open } else { Transaction::None }
     }
 
-    /// A step that only failed has recorded nothing. The mark tells its operation from a crash.
-    async fn mark_unfinished(&mut self) {
-        self.catch_up_with_steps().await;
-        if let Some(journal) = self.journal().filter(|_| self.attempt.marking == Marking::Unmarked)
-        {
-            let mark = async { journal.write(&journal.turn().await, Bytes::new(), None).await };
-            // Without the mark the next attempt is a takeover, which does as well.
-            timeout(self.engine.store.timeout, mark).await.ok();
-        }
+    fn trail(&self) -> Trail {
+        self.run().map(Run::trail).unwrap_or_else(|| {
+            let earlier = self.attempt.earlier_runs().filter(|earlier| earlier.has_effects);
+            let is_unknown = earlier.is_some_and(RecordData::is_cut_off);
+            let doubt = if is_unknown { Doubt::Unknown } else { Doubt::No };
+            Trail { has_effects: earlier.is_some(), doubt, ..Trail::default() }
+        })
     }
 
-    fn discard_journal(&self) {
-        match (self.journal(), &self.inherited) {
-            (Some(journal), _) => journal.discard(),
-            (None, Some((_, entries))) => {
-                self.engine.discard_entries(&self.attempt.key, self.attempt.owner, *entries)
+    fn decide(&self, end: End, transaction: Transaction) -> Ending {
+        let found = self.attempt.found.as_ref().map(|found| found.state);
+        let on_failure = self.attempt.policy.on_failure;
+        decide::ending(end, Facts { on_failure, found, trail: self.trail(), transaction })
+    }
+
+    /// Rolls back, lets the steps' last writes end, and decides. `None` if the door has a value to store.
+    async fn wind_up(&mut self, end: End) -> Option<Settlement> {
+        let mut transaction = self.transaction();
+        if let Some(context) = &self.context {
+            if !context.roll_back().await {
+                transaction = Transaction::Stuck;
             }
-            (None, None) => {}
+            if let Some(run) = context.run() {
+                run.finish_errands().await;
+            }
+        }
+        let (attempt, store) = (&self.attempt, &self.engine.store);
+        Some(match self.decide(end, transaction) {
+            Ending::Record(_) => return None,
+            Ending::Restore => Settlement::restoring(attempt, store),
+            Ending::Spend(_) => Settlement::completing(
+                attempt,
+                attempt.data.stamp.spent(end.cause(), end.status()),
+                store,
+            ),
+            Ending::Leave(state) => {
+                Settlement::Replace(attempt.leaving(&self.left_as(state, end), &store.encryption))
+            }
+        })
+    }
+
+    fn left_as(&self, state: RunState, end: End) -> RecordData {
+        let Attempt { key, data, found, .. } = &self.attempt;
+        if state == RunState::Free {
+            let Stamp { fingerprint, ttl, epoch, .. } = data.stamp;
+            return RecordData::new(state, Stamp { fingerprint, ttl, epoch, ..Stamp::default() });
+        }
+        let trail = self.trail();
+        let failed_step = match self
+            .run()
+            .filter(|_| trail.reach != decide::Reach::NoStep || trail.doubt == Doubt::Yes)
+        {
+            Some(run) => run.failed_step(),
+            None => found.as_ref().and_then(|found| found.failed_step.clone()),
+        };
+        if state == RunState::InDoubt {
+            telemetry::step_in_doubt(key, failed_step.as_ref());
+        }
+        if state.is_open() {
+            self.engine.note_unfinished();
+        }
+        RecordData {
+            state,
+            status: end.status(),
+            cause: (trail.doubt != Doubt::Unknown).then(|| end.cause()),
+            has_effects: trail.has_effects,
+            failed_step,
+            // A run that has started has brought those steps into the record.
+            old_journal: None,
+            ..data.clone()
         }
     }
 
@@ -306,33 +337,25 @@ impl Inner {
     }
 
     async fn write(&mut self) -> Result<(), StoreError> {
-        if matches!(self.settlement, Settlement::EndLease) {
-            self.engine.note_unfinished();
-        }
-        self.catch_up_with_steps().await;
         // A result keeps its lease until it is written. Otherwise a renewal would only be in the way.
-        let completes = self.settlement.completes();
-        if !completes && self.stop_renewing() {
+        if !matches!(self.next, Next::Write(Settlement::Complete(_))) && self.stop_renewing() {
             telemetry::lease_lost(&self.attempt.key);
         }
-        match self.settlement.write(&self.attempt, &self.engine.store).await? {
-            true if completes => self.discard_journal(),
-            true => self.report_doubt(),
-            false => telemetry::lease_lost(&self.attempt.key),
+        let Next::Write(settlement) = &self.next else { return Ok(()) };
+        let held_at = || self.renewal.and_then(|renewal| self.engine.renewer.held_at(renewal));
+        if !settlement.write(&self.attempt, held_at, &self.engine.store).await? {
+            telemetry::lease_lost(&self.attempt.key);
         }
         Ok(())
     }
 
-    fn report_doubt(&self) {
-        let in_doubt = self
-            .run()
-            .and_then(|run| run.control.with(|state| state.roster.step_in_doubt().cloned()));
-        in_doubt.inspect(|step| telemetry::step_in_doubt(&self.attempt.key, step));
-    }
-
-    /// Tries until the store takes it, or the record has expired.
+    /// Tries until the store takes it, or a result would have expired.
     async fn persist(mut self: Box<Self>) {
         let _unwritten = telemetry::Unwritten::new();
+        if let Next::Decide(end) = self.next {
+            let Some(settlement) = self.wind_up(end).await else { return };
+            self.next = Next::Write(settlement);
+        }
         let Policy { lease, ttl, .. } = self.attempt.policy;
         let deadline = Instant::now() + lease + ttl;
         let mut backoff = Backoff::from_millis(50, 2000);
@@ -353,6 +376,7 @@ impl Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        self.context.as_ref().inspect(|context| context.close());
         self.stop_renewing();
         self.engine.waiters.wake(&self.attempt.key);
     }

@@ -4,66 +4,59 @@
 //! the store a `Claim`, and if that wins it becomes a [`Lease`]: the right to run the work.
 //!
 //! ```text
-//!            ┌─▶ replayed, or refused                       answers.rs
+//!            ┌─▶ replayed, or refused                       decide/answer.rs
 //! Attempt ───┼─▶ abandoned: no answer, so it is undone      abandoned.rs
 //!            └─▶ Lease, renewed while it lives              claim.rs, renewer.rs
-//!                  │                                        the record afterwards:
-//!                  ├─ the work succeeds ─▶ Recording ─┬─▶   completed
-//!                  │                                  └─▶   spent, if there is nothing to replay
-//!                  ├─ it fails or panics ───────────────▶   deleted *
-//!                  └─ it times out, is dropped,
-//!                     or its commit fails ──────────────▶   in progress, with its lease ended *
-//!
-//! * spent instead, under `release_on_error = false`
+//!                  ├─ each step is appended to the record   steps/
+//!                  └─ the run's end decides its state       decide/ending.rs
 //! ```
 //!
-//! An attempt that finds an ended lease takes the key over. If it fails too, it ends its lease and
-//! leaves the record, so that the crash is not forgotten. So does any run that fails once a step
-//! may have had an effect. `journal/` keeps the steps from which the next attempt resumes.
+//! An operation is one record, and its steps belong to it. Every write to either needs the current
+//! owner token, which changes when a run takes the record over and when it leaves it unfinished.
 
 mod abandoned;
-mod answers;
 mod attempt;
 mod calls;
 mod claim;
 mod context;
-mod control;
 mod crash;
+mod decide;
 mod detach;
 pub(crate) mod encryption;
-mod journal;
 mod lease;
 mod operator;
+mod reading;
 mod recording;
 mod renewer;
-mod retired;
-mod roster;
 mod run;
 mod settlement;
-pub(crate) mod step;
+mod shutdown;
+mod steps;
 pub(crate) mod telemetry;
 mod waiters;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use tokio::sync::Semaphore;
-use tokio_util::task::TaskTracker;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 #[cfg(feature = "testing")]
 pub(crate) use self::crash::Moment;
 use self::{abandoned::Abandoned, encryption::Encryption, renewer::Renewer, waiters::Waiters};
 pub(crate) use self::{
-    answers::Progress,
-    attempt::{Attempt, OnFailure, Policy},
+    attempt::{Attempt, Policy},
     calls::Calls,
     context::{Context, Run},
     crash::Saboteur,
+    decide::{OnFailure, Standing},
     detach::Detach,
-    journal::History,
-    lease::Lease,
-    operator::{Census, Inspection, Pace, Pages, Removal},
+    operator::{Census, Inspection, Pace, Pages, Remains, Removal},
     recording::Recording,
-    run::{Door, Standing, conduct, run, run_unkeyed},
+    run::{Door, Start, conduct, run, run_unkeyed},
+    steps::step,
 };
 use crate::{model::record::ResultLimit, store::AnyStore};
 
@@ -74,6 +67,9 @@ pub(crate) struct Engine {
     abandoned: Abandoned,
     /// Counts the work that a graceful shutdown waits for.
     activity: TaskTracker,
+    is_shutting_down: AtomicBool,
+    /// Cuts off the runs that a shutdown could not wait for.
+    cutoff: CancellationToken,
     run_permits: Option<Arc<Semaphore>>,
     limits: Limits,
     census: Census,
@@ -119,6 +115,8 @@ impl Engine {
             waiters: Waiters::default(),
             abandoned: Abandoned::new(),
             activity,
+            is_shutting_down: false.into(),
+            cutoff: CancellationToken::new(),
             run_permits: limits.max_in_flight.map(permits),
             limits,
             census,
@@ -130,11 +128,5 @@ impl Engine {
 
     pub(crate) fn result_limit(&self) -> ResultLimit {
         self.limits.result
-    }
-
-    pub(crate) async fn drain(&self) {
-        while !self.activity.is_empty() {
-            self.activity.wait().await;
-        }
     }
 }

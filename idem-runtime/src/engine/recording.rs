@@ -1,37 +1,42 @@
 //! A door's handle for storing a result. A stream keeps it until its end.
 
-use tokio::time::Instant;
-
-use super::{lease::Lease, settlement::Settlement};
+use super::{
+    decide::{Commitment, End},
+    lease::{Concluded, Lease},
+};
 use crate::model::{
     Error, SpentCause,
     record::{Draft, ResultLimit},
 };
 
-/// The lease of work that has succeeded.
-///
-/// If it is dropped, the key is spent: the effect has happened. Under a transaction the effect has
-/// not happened until the commit, so there it counts as a crash.
+/// The lease of work whose value is to be stored.
 pub(crate) struct Recording {
     lease: Lease,
+    commitment: Commitment,
     status: Option<u16>,
 }
 
 impl Recording {
-    pub(super) fn new(mut lease: Lease, status: Option<u16>, if_lost: SpentCause) -> Self {
-        if !lease.has_transaction() {
-            lease.spend_if_dropped(if_lost, status);
-        }
-        Self { lease, status }
+    pub(super) fn new(
+        Concluded(mut lease, commitment): Concluded,
+        status: Option<u16>,
+        if_lost: SpentCause,
+    ) -> Self {
+        lease.if_dropped(End::ResultLost(if_lost, status));
+        Self { lease, commitment, status }
     }
 
-    /// When `max_run` is up.
-    pub(crate) fn deadline(&self) -> Instant {
-        self.lease.deadline()
+    /// `None` once `max_run` is up, or a shutdown cuts the run off.
+    pub(crate) async fn in_time<F: Future + Unpin>(&self, part: F) -> Option<F::Output> {
+        self.lease.engine().within(self.lease.deadline(), part).await.ok()
+    }
+
+    pub(crate) fn is_overdue(&self) -> bool {
+        tokio::time::Instant::now() > self.lease.deadline()
     }
 
     pub(crate) fn limit(&self) -> ResultLimit {
-        self.lease.limits().result
+        self.lease.engine().limits.result
     }
 
     /// Whether the result commits with a transaction. Nobody may hear of it before that.
@@ -41,33 +46,34 @@ impl Recording {
 
     /// Somewhere to write the result, with room for about `size` bytes.
     pub(crate) fn draft(&self, size: usize) -> Draft {
-        self.lease.attempt().stamp.result(self.status, size)
+        self.lease.attempt().data.stamp.result(self.status, size)
     }
 
     /// Only a transaction can make this fail.
     pub(crate) async fn store(self, draft: Draft) -> Result<(), Error> {
-        self.lease.succeed(Settlement::Store(draft.finish())).await
+        self.lease.complete(draft.finish(), self.commitment).await
     }
 
     /// There is nothing to replay. Only a transaction can make this fail.
     pub(crate) async fn spend(self, cause: SpentCause) -> Result<(), Error> {
         if cause == SpentCause::TimedOut && self.has_transaction() {
-            self.lease.end_as_crash(cause).await;
+            self.lease.end(End::ResultLost(cause, None)).await;
             return Err(Error::TimedOut);
         }
+        let attempt = self.lease.attempt();
         if cause != SpentCause::Withheld {
-            tracing::warn!(record = %self.lease.attempt().key.logged(), cause = cause.code(), "the result is not stored, so the key is spent");
+            tracing::warn!(record = %attempt.key.logged(), cause = cause.code(), "the result is not stored, so the key is spent");
         }
-        Box::pin(self.lease.succeed(Settlement::Spend { cause, status: self.status })).await
+        let spent = attempt.data.stamp.spent(cause, self.status);
+        Box::pin(self.lease.complete(spent, self.commitment)).await
     }
 
-    /// The result is of a kind that is never stored, so the key is treated as after a failure.
-    /// But once a transaction commits, its key can never be free again.
-    pub(crate) async fn decline(self, cause: SpentCause) -> Result<(), Error> {
-        if self.has_transaction() {
-            return self.spend(cause).await;
+    /// The result is a live feed, which the service has asked not to store.
+    pub(crate) async fn pass_through(self) -> Result<(), Error> {
+        let end = End::PassedThrough(self.status);
+        match self.lease.end(end).await {
+            Some(Concluded(lease, _)) => Self { lease, ..self }.spend(end.cause()).await,
+            None => Ok(()),
         }
-        self.lease.fail(cause, self.status).await;
-        Ok(())
     }
 }

@@ -9,12 +9,9 @@ use std::{
 };
 
 use slab::Slab;
-use tokio::task::AbortHandle;
+use tokio::{task::AbortHandle, time::Instant};
 
-use super::{
-    Calls,
-    attempt::{Attempt, Marking},
-};
+use super::{Calls, attempt::Holding};
 use crate::{
     store::OwnerToken,
     support::{
@@ -33,7 +30,7 @@ pub(super) struct Renewer {
 }
 
 struct Entry {
-    attempt: Attempt,
+    holding: Holding,
     /// When the last renewal that succeeded was asked for.
     renewed: Tick,
     /// When the next renewal starts, in place of any that is still on its way. Never, once the
@@ -43,14 +40,14 @@ struct Entry {
     is_failing: bool,
 }
 
-impl Attempt {
+impl Holding {
     /// Leaves time for a renewal that hangs, and for another after it, before the lease ends.
     fn period(&self) -> Duration {
-        self.policy.lease / 4
+        self.lease / 4
     }
 
     fn patience(&self) -> Duration {
-        self.policy.lease / 2
+        self.lease / 2
     }
 }
 
@@ -73,7 +70,7 @@ pub(super) struct Renewal {
 
 impl Renewal {
     fn entry(self, leases: &mut Slab<Entry>) -> Option<&mut Entry> {
-        leases.get_mut(self.place).filter(|entry| entry.attempt.owner == self.owner)
+        leases.get_mut(self.place).filter(|entry| entry.holding.owner == self.owner)
     }
 }
 
@@ -82,14 +79,13 @@ impl Renewer {
         Arc::new(Self { store, leases: Mutex::default(), alarm: Alarm::punctual() })
     }
 
-    pub(super) fn start(self: &Arc<Self>, attempt: &Attempt) -> Renewal {
-        let renewed = self.alarm.tick(attempt.began);
-        let due = renewed.plus(attempt.period());
-        let entry =
-            Entry { attempt: attempt.clone(), renewed, due, on_its_way: None, is_failing: false };
+    pub(super) fn start(self: &Arc<Self>, holding: Holding, began: Instant) -> Renewal {
+        let (renewed, owner) = (self.alarm.tick(began), holding.owner);
+        let due = renewed.plus(holding.period());
+        let entry = Entry { holding, renewed, due, on_its_way: None, is_failing: false };
         let place = lock(&self.leases).insert(entry);
         self.run_by(due);
-        Renewal { place, owner: attempt.owner }
+        Renewal { place, owner }
     }
 
     /// Says whether the lease had been lost.
@@ -98,34 +94,31 @@ impl Renewer {
         entry.due == Tick::NEVER
     }
 
-    pub(super) fn set_marking(&self, renewal: Renewal, marking: Marking) {
-        if let Some(entry) = renewal.entry(&mut lock(&self.leases)) {
-            entry.attempt.marking = marking;
-        }
+    /// When the record was last known to be this holder's.
+    pub(super) fn held_at(&self, renewal: Renewal) -> Option<Instant> {
+        renewal.entry(&mut lock(&self.leases)).and_then(|entry| self.alarm.instant(entry.renewed))
     }
 
     /// Whether at least half of the lease is certain to be left.
     pub(super) fn is_well_within_lease(&self, renewal: Renewal) -> bool {
         renewal.entry(&mut lock(&self.leases)).is_some_and(|entry| {
             entry.due != Tick::NEVER
-                && self.alarm.now() < entry.renewed.plus(entry.attempt.patience())
+                && self.alarm.now() < entry.renewed.plus(entry.holding.patience())
         })
     }
 
-    async fn renew(self: Arc<Self>, place: usize, attempt: Attempt, asked: Tick) {
-        let renewed = attempt.renew(&self.store, attempt.policy.lease).await;
-        let pause = (attempt.period() / 2).min(LONGEST_PAUSE_AFTER_FAILURE);
+    async fn renew(self: Arc<Self>, place: usize, holding: Holding, asked: Tick) {
+        let renewed = holding.renew(&self.store).await;
+        let pause = (holding.period() / 2).min(LONGEST_PAUSE_AFTER_FAILURE);
         let mut leases = lock(&self.leases);
-        let Some(entry) = (Renewal { place, owner: attempt.owner }).entry(&mut leases) else {
+        let Some(entry) = (Renewal { place, owner: holding.owner }).entry(&mut leases) else {
             return;
         };
         let due = match renewed {
             Ok(true) => {
                 entry.renewed = asked;
-                asked.plus(attempt.period())
+                asked.plus(holding.period())
             }
-            // The run's first step has changed the record's owner meanwhile.
-            Ok(false) if entry.attempt.marking != attempt.marking => self.alarm.now(),
             Ok(false) => Tick::NEVER,
             Err(_) => self.alarm.now().plus(pause),
         };
@@ -133,7 +126,7 @@ impl Renewer {
         let was_failing = std::mem::replace(&mut entry.is_failing, renewed.is_err());
         drop(leases);
         if let (Err(error), false) = (renewed, was_failing) {
-            tracing::warn!(record = %attempt.key.logged(), %error, "cannot renew a lease");
+            tracing::warn!(record = %holding.key.logged(), %error, "cannot renew a lease");
         }
         self.run_by(due);
     }
@@ -149,14 +142,14 @@ impl Chore for Renewer {
         for (place, entry) in lock(&self.leases).iter_mut() {
             // Those that are nearly due come along, so that many leases need few passes.
             let is_waiting = entry.on_its_way.is_some() || entry.is_failing;
-            let early = entry.attempt.period() / 4;
+            let early = entry.holding.period() / 4;
             let early = if is_waiting { early.min(LONGEST_PAUSE_AFTER_FAILURE / 2) } else { early };
             if entry.due <= now.plus(early) {
                 let renewal =
-                    tokio::spawn(Arc::clone(self).renew(place, entry.attempt.clone(), now));
+                    tokio::spawn(Arc::clone(self).renew(place, entry.holding.clone(), now));
                 let replaced = entry.on_its_way.replace(OnItsWay(renewal.abort_handle()));
                 unanswered += usize::from(replaced.is_some());
-                entry.due = now.plus(entry.attempt.patience());
+                entry.due = now.plus(entry.holding.patience());
             }
             next = next.min(entry.due);
         }

@@ -11,15 +11,14 @@ use futures_util::FutureExt;
 
 use super::{
     Engine,
-    answers::Stored,
     attempt::Attempt,
     claim::Admission,
     context::{Context, Run},
     crash::Moment,
+    decide::{End, Standing},
     detach,
     lease::Lease,
     recording::Recording,
-    settlement::Settlement,
     telemetry::{self, Outcome},
 };
 use crate::{
@@ -28,24 +27,8 @@ use crate::{
         identity::Key,
         name::{Kind, Name},
     },
-    support::task,
+    store::Record,
 };
-
-/// What the value that some work returned means for its key.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Standing {
-    /// Stored, and its transaction commits.
-    Result,
-    /// A result that reports an error, so it is stored even if its transaction was aborted.
-    ErrorResult,
-    /// Stored, and its transaction rolls back.
-    Refusal,
-    Failure,
-    /// A failure that the wire convention replays all the same. Its transaction rolls back.
-    ReplayedFailure,
-    /// The work had no effect, so its key is freed whatever the policy.
-    NotStarted,
-}
 
 /// A way into the engine. It tells what its work's value means, and how that is stored.
 pub(crate) trait Door: Sized {
@@ -53,7 +36,7 @@ pub(crate) trait Door: Sized {
     type Work: Future<Output = Self::Value>;
     type Value;
     /// What the door's caller gets.
-    type Reply;
+    type Answer;
     /// Why the key is spent if a [`Recording`] is dropped.
     const IF_LOST: SpentCause;
     const KIND: Kind;
@@ -73,72 +56,101 @@ pub(crate) trait Door: Sized {
         &self,
         value: Self::Value,
         recording: Recording,
-    ) -> impl Future<Output = Result<Self::Reply, Error>>;
+    ) -> impl Future<Output = Result<Self::Answer, Error>>;
 
-    /// The reply for a value that is not recorded.
-    fn pass(&self, value: Self::Value) -> Self::Reply;
+    /// The answer for a value that is not recorded.
+    fn pass(&self, value: Self::Value) -> Self::Answer;
 
-    fn replay(&self, status: Option<u16>, payload: &Bytes) -> Result<Self::Reply, Error>;
+    fn replay(&self, status: Option<u16>, payload: &Bytes) -> Result<Self::Answer, Error>;
 
-    fn refuse(&self, error: Error) -> Self::Reply;
+    fn refuse(&self, error: Error) -> Self::Answer;
 
     /// A door whose work must outlive its caller wraps this in a [`Detach`](super::Detach).
-    fn carry_out(self, lease: Lease, work: Self::Work) -> impl Future<Output = Self::Reply> {
-        conduct(self, lease, work)
+    fn carry_out(self, start: Start, work: Self::Work) -> impl Future<Output = Self::Answer> {
+        conduct(self, start, work)
     }
 }
 
-/// Runs `work` once for the attempt's key, or replays its result, or refuses.
-pub(crate) async fn run<D: Door>(door: D, mut attempt: Box<Attempt>, work: D::Work) -> D::Reply {
-    door.engine().keep_census_going();
-    attempt.stamp.name = Name::new(D::KIND, door.name());
-    attempt.encryption = door.engine().store.encryption.clone();
-    let admission = match door.engine().claim(&attempt).await.admission {
-        Err(Error::InProgress) if !attempt.policy.wait.is_zero() => {
-            Box::pin(door.engine().wait(&attempt)).await
-        }
-        admission => admission,
-    };
-    let replay = match admission {
-        Ok(Admission::Run(lease)) => return door.carry_out(lease, work).await,
-        Ok(Admission::Replay(Stored { status, payload })) => door.replay(status, &payload),
-        Err(refusal) => Err(refusal),
-    };
-    report(&door, Some(&attempt.key), replay.map(|reply| (Outcome::Replayed, reply)))
+/// From here on a run no longer depends on its client.
+pub(crate) enum Start {
+    Leased(Lease),
+    Vacant(Box<(Attempt, Record)>),
 }
 
-/// The part of [`run`] that has the lease.
-pub(crate) async fn conduct<D: Door>(door: D, mut lease: Lease, work: D::Work) -> D::Reply {
+/// Runs `work` once for the attempt's key, or replays its result, or refuses.
+pub(crate) async fn run<D: Door>(door: D, mut attempt: Box<Attempt>, work: D::Work) -> D::Answer {
+    let engine = door.engine();
+    engine.keep_census_going();
+    attempt.data.stamp.name = Name::new(D::KIND, door.name());
+    attempt.data.has_effects = engine.store.keeps_steps
+        && door.context().is_some_and(|(context, _)| context.can_take_steps());
+    let start = match engine.admit(&attempt, None).await {
+        Ok(Admission::Run(lease)) => Start::Leased(lease),
+        Ok(Admission::Vacant(record)) => Start::Vacant(Box::new((*attempt, record))),
+        other => return answer_without_a_run(&door, &attempt.key, other),
+    };
+    door.carry_out(start, work).await
+}
+
+fn answer_without_a_run<D: Door>(
+    door: &D,
+    key: &StorageKey,
+    admission: Result<Admission, Error>,
+) -> D::Answer {
+    let replay = admission.and_then(|admission| match admission {
+        Admission::Replay(stored) => door.replay(stored.status, &stored.payload),
+        Admission::Run(_) | Admission::Vacant(_) => Err(Error::InProgress),
+    });
+    report(door, Some(key), replay.map(|answer| (Outcome::Replayed, answer)))
+}
+
+/// The part of [`run`] that has the lease, or is about to.
+pub(crate) async fn conduct<D: Door>(door: D, start: Start, work: D::Work) -> D::Answer {
+    let engine = door.engine();
+    let mut lease = match start {
+        Start::Leased(lease) => lease,
+        Start::Vacant(vacant) => {
+            let (_busy, (attempt, record)) = (engine.activity.token(), *vacant);
+            match Box::pin(engine.admit(&attempt, Some(record))).await {
+                Ok(Admission::Run(lease)) => lease,
+                other => return answer_without_a_run(&door, &attempt.key, other),
+            }
+        }
+    };
     let (key, deadline) = (lease.attempt().key.clone(), lease.deadline());
-    let context = lease.start(door.context());
+    let context = match lease.start(door.context()).await {
+        Ok(context) => context,
+        Err(refusal) => {
+            lease.end(End::NeverRan).await;
+            return report(&door, Some(&key), Err(refusal));
+        }
+    };
     let ended = {
-        let work =
-            pin!(AssertUnwindSafe(watch(door.engine(), context.as_deref(), work)).catch_unwind());
-        task::within(|| deadline, work).await
+        let work = pin!(AssertUnwindSafe(watch(engine, context.as_deref(), work)).catch_unwind());
+        engine.within(deadline, work).await
     };
     let concluded = match ended {
-        Some(Ok(Ok(value))) => conclude(&door, lease, value).await,
-        Some(Ok(Err(halt))) => {
-            match halt {
-                Error::Interrupted(_) => lease.end_as_crash(SpentCause::Crashed).await,
-                _ => Box::pin(lease.fail(SpentCause::Failed, None)).await,
+        Ok(Ok(Ok(value))) => {
+            if let Some(run) =
+                context.as_deref().and_then(Context::run).filter(|run| run.is_takeover)
+            {
+                run.missed_steps().iter().for_each(|step| telemetry::step_missed(&key, step));
             }
-            Err(halt)
+            conclude(&door, lease, value).await
         }
-        Some(Err(panic)) => {
+        Ok(Err(panic)) => {
             telemetry::request(door.name(), Some(&key), Outcome::Panicked);
-            // Away from its request a handler has lost its task-locals, and that may be why it
-            // panicked, after its effect. A retry would not be safe, unless its effects are steps.
-            let cause = SpentCause::Panicked;
-            match detach::is_detached() && !lease.has_step_effects() {
-                true => lease.abort(Settlement::Spend { cause, status: None }).await,
-                false => Box::pin(lease.fail(cause, None)).await,
-            }
+            lease.end(if detach::is_detached() { End::PanickedAway } else { End::Panicked }).await;
             resume_unwind(panic)
         }
-        None => {
-            lease.end_as_crash(SpentCause::TimedOut).await;
-            Err(Error::TimedOut)
+        Ok(Ok(Err(halt))) | Err(halt) => {
+            let end = match halt {
+                Error::TimedOut => End::CutOff(SpentCause::TimedOut),
+                Error::Interrupted(_) => End::CutOff(SpentCause::Crashed),
+                _ => End::Returned(Standing::Failure, None),
+            };
+            lease.end(end).await;
+            Err(halt)
         }
     };
     report(&door, Some(&key), concluded)
@@ -160,35 +172,16 @@ async fn watch<F: Future>(
 
 async fn conclude<D: Door>(
     door: &D,
-    mut lease: Lease,
+    lease: Lease,
     value: D::Value,
-) -> Result<(Outcome<'static>, D::Reply), Error> {
+) -> Result<(Outcome<'static>, D::Answer), Error> {
     let (standing, status) = door.standing(&value);
-    let outcome = match standing {
-        Standing::Result => Outcome::Executed,
-        Standing::ErrorResult => {
-            lease.outlast_abort();
-            Outcome::Executed
-        }
-        Standing::Refusal => {
-            Box::pin(lease.roll_back()).await;
-            Outcome::Executed
-        }
-        // Replaying a failure would leave the operation half done for good.
-        Standing::ReplayedFailure if !lease.has_step_effects() => {
-            Box::pin(lease.roll_back()).await;
-            Outcome::Failed
-        }
-        Standing::NotStarted if !lease.has_step_effects() => {
-            lease.give_back().await;
-            return Ok((Outcome::Failed, door.pass(value)));
-        }
-        Standing::Failure | Standing::ReplayedFailure | Standing::NotStarted => {
-            Box::pin(lease.fail(SpentCause::Failed, status)).await;
-            return Ok((Outcome::Failed, door.pass(value)));
-        }
+    let Some(concluded) = lease.end(End::Returned(standing, status)).await else {
+        return Ok((Outcome::Failed, door.pass(value)));
     };
-    Ok((outcome, door.record(value, Recording::new(lease, status, D::IF_LOST)).await?))
+    let outcome =
+        if standing == Standing::ReplayedFailure { Outcome::Failed } else { Outcome::Executed };
+    Ok((outcome, door.record(value, Recording::new(concluded, status, D::IF_LOST)).await?))
 }
 
 /// Without a key there is no record, but a transaction ends by the same rule.
@@ -196,7 +189,7 @@ pub(crate) async fn run_unkeyed<D: Door>(
     door: D,
     context: Arc<Context>,
     work: D::Work,
-) -> D::Reply {
+) -> D::Answer {
     let run = context.start(Run::unkeyed(door.engine()));
     let value = run.control.watch(work).await;
     run.finish_errands().await;
@@ -223,12 +216,12 @@ pub(crate) async fn run_unkeyed<D: Door>(
 fn report<D: Door>(
     door: &D,
     record: Option<&StorageKey>,
-    ended: Result<(Outcome<'_>, D::Reply), Error>,
-) -> D::Reply {
+    ended: Result<(Outcome<'_>, D::Answer), Error>,
+) -> D::Answer {
     match ended {
-        Ok((outcome, reply)) => {
+        Ok((outcome, answer)) => {
             telemetry::request(door.name(), record, outcome);
-            reply
+            answer
         }
         Err(error) => {
             telemetry::request(door.name(), record, Outcome::Error(&error));

@@ -3,71 +3,69 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::time::Instant;
 
-use super::{
-    attempt::{Attempt, Marking, Origin},
-    calls::Calls,
-};
+use super::{attempt::Attempt, calls::Calls};
 use crate::{
-    model::{SpentCause, StoreError},
-    store::Claimed,
+    model::StoreError,
+    store::{Claim, Claimed},
 };
 
-#[derive(Clone)]
+/// For this long after it last knew the record to be its own, a holder that finds it gone takes the
+/// store to have lost it. So an operator who deletes it leaves a marker for as long.
+pub(super) const TIME_TO_RECLAIM: Duration = Duration::from_hours(1);
+
 pub(super) enum Settlement {
-    /// Complete the record with this data.
-    Store(Bytes),
-    /// Complete the record, with nothing to replay.
-    Spend { cause: SpentCause, status: Option<u16> },
-    /// Let the next attempt run. A key that was taken over goes back to how it was found.
-    Free,
-    /// Leave the record as a crash would, without the wait for its lease.
-    EndLease,
+    /// With this data, as it is stored.
+    Complete(Bytes),
+    Release,
+    Replace(Claim),
 }
 
 impl Settlement {
-    /// The record's data, if this completes it.
-    pub(super) fn data(&self, attempt: &Attempt) -> Option<Bytes> {
-        let data = match self {
-            Self::Store(data) => data.clone(),
-            Self::Spend { cause, status } => attempt.stamp.spent(*cause, *status),
-            Self::Free | Self::EndLease => return None,
-        };
-        Some(attempt.encryption.write_record(&attempt.key, None, data))
+    pub(super) fn completing(attempt: &Attempt, plain: Bytes, store: &Calls) -> Self {
+        Self::Complete(store.encryption.write_record(&attempt.key, None, plain))
     }
 
-    pub(super) fn completes(&self) -> bool {
-        matches!(self, Self::Store(_) | Self::Spend { .. })
-    }
-
-    /// `false` if it found the key in other hands, where that matters.
-    pub(super) async fn write(&self, attempt: &Attempt, store: &Calls) -> Result<bool, StoreError> {
-        match (self.data(attempt), self, attempt.origin, attempt.marking) {
-            (Some(data), ..) => complete(attempt, store, data).await,
-            (_, Self::Free, Origin::NewKey, Marking::Unmarked) => {
-                store.release(&attempt.key, attempt.owner).await.map(|()| true)
-            }
-            _ => attempt.renew(store, Duration::ZERO).await.map(|_| true),
+    /// Puts back what the attempt's claim has replaced.
+    pub(super) fn restoring(attempt: &Attempt, store: &Calls) -> Self {
+        match &attempt.found {
+            None => Self::Release,
+            Some(found) => Self::Replace(attempt.leaving(found, &store.encryption)),
         }
     }
-}
 
-async fn complete(attempt: &Attempt, store: &Calls, data: Bytes) -> Result<bool, StoreError> {
-    let complete = |owner| store.complete(&attempt.key, owner, data.clone(), attempt.policy.ttl);
-    for owner in attempt.owners() {
-        if complete(owner).await? {
+    /// `false` if a result found its key in other hands. `held_at` tells when it last was not.
+    pub(super) async fn write(
+        &self,
+        attempt: &Attempt,
+        held_at: impl FnOnce() -> Option<Instant>,
+        store: &Calls,
+    ) -> Result<bool, StoreError> {
+        let Attempt { key, owner, policy, .. } = attempt;
+        let data = match self {
+            Self::Release => return store.release(key, *owner).await.map(|()| true),
+            Self::Replace(claim) => {
+                return Box::pin(store.replace(claim, *owner)).await.map(|_| true);
+            }
+            Self::Complete(data) => data,
+        };
+        let complete = || store.complete(key, *owner, data.clone(), policy.ttl);
+        if complete().await? {
             return Ok(true);
         }
+        // A store that restarted may have lost the claim. Nobody has the key then, so take it again.
+        Box::pin(async {
+            if held_at().is_none_or(|held_at| held_at.elapsed() + store.timeout >= TIME_TO_RECLAIM)
+            {
+                return Ok(false);
+            }
+            match store.claim(&attempt.claim(&store.encryption)).await? {
+                Claimed::Taken(record) if record.owner != *owner => Ok(false),
+                Claimed::Contended => Err(StoreError::new("the key is contended")),
+                Claimed::Won | Claimed::Taken(_) => complete().await,
+            }
+        })
+        .await
     }
-    // A store that restarted may have lost the claim. Nobody has the key then, so take it again.
-    Box::pin(async {
-        let claim = attempt.claim();
-        let owner = claim.owner;
-        match store.claim(claim).await? {
-            Claimed::Taken(record) if record.owner != owner => Ok(false),
-            Claimed::Contended => Err(StoreError::new("the key is contended")),
-            Claimed::Won | Claimed::Taken(_) => complete(owner).await,
-        }
-    })
-    .await
 }

@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use tracing::field::display;
 
-use crate::model::{name::Name, steps::StepName};
 use crate::{
-    model::Error,
+    model::{Error, RunState, SpentCause, steps::StepName},
     store::{StorageKey, StoreError},
 };
 
@@ -67,7 +66,7 @@ pub(crate) fn request(route: &str, record: Option<&StorageKey>, what: Outcome<'_
         ) => {
             tracing::error!(route, record, outcome, %error, "keyed request");
         }
-        Outcome::Error(error @ (Error::NotConfigured { .. } | Error::ScopeUnknown)) => {
+        Outcome::Error(error) if error.is_miswiring() => {
             tracing::error!(route, outcome, %error, "request refused");
         }
         Outcome::Error(_) => tracing::info!(route, record, outcome, "keyed request"),
@@ -85,9 +84,25 @@ pub(crate) fn resume(record: &StorageKey) {
 }
 
 /// A run has left the step in doubt, or a retry has found it so.
-pub(crate) fn step_in_doubt(record: &StorageKey, step: &StepName) {
+pub(crate) fn step_in_doubt(record: &StorageKey, step: Option<&StepName>) {
     with_metrics!(counter!("idem_steps_in_doubt_total").increment(1));
-    tracing::error!(record = %record.logged(), step = step.text(), "a step is in doubt, and its operation waits for an operator");
+    tracing::error!(record = %record.logged(), step = step.map(StepName::text), "a step is in doubt, and its operation waits for an operator");
+}
+
+pub(crate) fn unstorable_step(step: &StepName, cause: SpentCause) {
+    tracing::error!(
+        step = step.text(),
+        cause = cause.code(),
+        "a step's result cannot be stored, so this run goes on but no other could resume it"
+    );
+}
+
+pub(crate) fn step_missed(record: &StorageKey, step: &StepName) {
+    tracing::warn!(record = %record.logged(), step = step.text(), "a resume has ended without coming to a recorded step; if that was renamed, its work may have been done twice");
+}
+
+pub(crate) fn would_be_refused(step: &StepName, reason: &dyn std::error::Error) {
+    tracing::error!(step = step.text(), %reason, "this run has no key; with one, it would be refused at this step");
 }
 
 pub(crate) fn step_span(step: &StepName, guarantee: &'static str) -> tracing::Span {
@@ -108,6 +123,14 @@ pub(crate) struct Unfinished {
 }
 
 impl Unfinished {
+    pub(crate) fn add(&mut self, state: RunState, age: Duration) {
+        if state.is_open() {
+            self.operations += 1;
+            self.steps_in_doubt += usize::from(state == RunState::InDoubt);
+            self.oldest = self.oldest.max(age);
+        }
+    }
+
     pub(crate) fn report(&self) {
         let &Self { operations, steps_in_doubt, oldest } = self;
         with_metrics!(gauge!("idem_unfinished_operations").set(operations as f64));
@@ -117,23 +140,8 @@ impl Unfinished {
     }
 }
 
-pub(crate) fn about_to_expire(
-    record: &StorageKey,
-    name: &Name,
-    steps_in_doubt: usize,
-    left: Duration,
-) {
-    tracing::warn!(
-        route = name.logged(),
-        record = %record.logged(),
-        steps_in_doubt,
-        seconds_left = left.as_secs(),
-        "an unfinished operation is about to expire, and a retry would then start it afresh"
-    );
-}
-
 pub(crate) fn census_failed(error: &StoreError) {
-    tracing::warn!(%error, "cannot count unfinished operations, so they may expire without a warning");
+    tracing::warn!(%error, "cannot count unfinished operations, so the gauges are out of date");
 }
 
 /// Counts a finished run whose record the store has not taken yet, for as long as it lives.
@@ -171,13 +179,13 @@ impl Drop for Unwritten {
 }
 
 /// Times one call to the store.
-pub(crate) struct StoreCall {
+pub(crate) struct Stopwatch {
     call: &'static str,
     #[cfg(any(feature = "metrics", feature = "metrics-024"))]
     started: tokio::time::Instant,
 }
 
-impl StoreCall {
+impl Stopwatch {
     pub(crate) fn start(call: &'static str) -> Self {
         Self {
             call,

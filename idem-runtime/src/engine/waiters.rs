@@ -15,9 +15,9 @@ use tokio::{
 
 use super::{
     Engine,
-    answers::{Verdict, judge},
     attempt::Attempt,
     claim::{Admission, Answer},
+    decide::{Reading, Verdict, judge},
 };
 use crate::{
     model::Error,
@@ -41,7 +41,7 @@ struct Queue {
 struct Poller {
     backoff: Backoff,
     /// The latest answer that ended someone's wait, and when it was asked for.
-    last: Option<(Instant, Result<Record, StoreError>)>,
+    last: Option<(Instant, Result<Reading, StoreError>)>,
 }
 
 impl Waiters {
@@ -82,9 +82,24 @@ impl Drop for Place<'_> {
 }
 
 impl Engine {
-    pub(super) async fn wait(self: &Arc<Self>, attempt: &Attempt) -> Result<Admission, Error> {
-        let joined = Instant::now();
-        let deadline = joined + attempt.policy.wait;
+    /// Claims the key, and while another run holds it waits until the attempt's `wait` is up.
+    pub(super) async fn admit(
+        self: &Arc<Self>,
+        attempt: &Attempt,
+        vacant: Option<Record>,
+    ) -> Result<Admission, Error> {
+        // After a look that found the record vacant, the attempt's own token has been used.
+        let again = vacant.is_some().then(|| Box::new(attempt.again()));
+        match self.claim(again.as_deref().unwrap_or(attempt), vacant).await.admission {
+            Err(Error::InProgress) if !attempt.policy.wait.is_zero() => {
+                Box::pin(self.wait(attempt)).await
+            }
+            admission => admission,
+        }
+    }
+
+    async fn wait(self: &Arc<Self>, attempt: &Attempt) -> Result<Admission, Error> {
+        let (joined, deadline) = (Instant::now(), attempt.began + attempt.policy.wait);
         let place = self.waiters.join(&attempt.key);
         let Some(queue) = &place.queue else { return Err(Error::InProgress) };
         let mut poller =
@@ -92,9 +107,9 @@ impl Engine {
 
         if let Some((_, seen)) = poller.last.as_ref().filter(|(asked, _)| *asked >= joined) {
             let seen = seen.as_ref().map_err(|error| Error::StoreUnavailable(error.clone()))?;
-            match judge(attempt, seen) {
-                Err(Error::InProgress) | Ok(Verdict::TakeOver { .. }) => {}
-                Ok(Verdict::Replay(stored)) => return Ok(Admission::Replay(stored)),
+            match judge(&attempt.data.stamp, attempt.policy.on_failure, seen) {
+                Err(Error::InProgress) | Ok(Verdict::TakeOver) => {}
+                Ok(Verdict::Replay) => return Ok(Admission::Replay(Box::new(seen.data.clone()))),
                 Err(refusal) => return Err(refusal),
             }
         }
@@ -107,10 +122,15 @@ impl Engine {
                 () = sleep(pause) => {}
             }
             let asked = Instant::now();
-            let Answer { admission, record } = self.claim(&attempt.again()).await;
-            match (&admission, record) {
+            let mut answer = self.claim(&attempt.again(), None).await;
+            // It keeps the front meanwhile, so that those behind it get the answer too.
+            if let Ok(Admission::Vacant(record)) = answer.admission {
+                answer = self.claim(&attempt.again(), Some(record)).await;
+            }
+            let Answer { admission, reading } = answer;
+            match (&admission, reading) {
                 (Err(Error::InProgress), _) => continue,
-                (_, Some(record)) => poller.last = Some((asked, Ok(record))),
+                (_, Some(reading)) => poller.last = Some((asked, Ok(reading))),
                 (Err(Error::StoreUnavailable(cause)), _) => {
                     poller.last = Some((asked, Err(cause.clone())))
                 }

@@ -2,7 +2,7 @@
 //!
 //! A record's head stays readable, so that an operator without the key can list it. The head is
 //! authenticated along with the record's storage key. While the record is in progress its owner is
-//! too, since that says where its steps are.
+//! too. So is the head of each of its steps, which gives the step's operation and place.
 
 #[cfg(feature = "encryption")]
 mod keys;
@@ -19,12 +19,20 @@ pub use self::keys::EncryptionKey;
 use self::keys::{Keyring, OVERHEAD};
 use crate::{
     model::{
-        OwnerToken, StorageKey, StoreError,
-        record::{self, Decoded, Ending, Stamp},
-        steps::{ENCRYPTED_ENTRY, Entry},
+        OwnerToken, RunState, StorageKey, StoreError, earlier,
+        record::{self, ENCRYPTED, ENCRYPTED_STATE, Head, PLAIN, RecordData},
+        steps::EntryHead,
     },
     store::{Record, RecordState},
+    support::binary::{Reader, Sink},
 };
+
+/// The start of what follows an encrypted head: a short digest of the key.
+pub(crate) type KeyId = [u8; 4];
+
+pub(super) fn key_id(data: &[u8], head: usize) -> Option<KeyId> {
+    Reader(data.get(head..)?).array()
+}
 
 /// A service's keys and what it does with them. The default has none.
 #[derive(Clone, Default)]
@@ -48,7 +56,8 @@ impl Encryption {
         Self(Some(Arc::new(Settings { keys, encrypts, refuses_plain })))
     }
 
-    /// `holder` is the record's owner, unless this completes it.
+    /// `holder` is the record's owner, unless this completes it. A free record holds no secret. It
+    /// is always plain, so that it needs no key of the operator who leaves it.
     pub(super) fn write_record(
         &self,
         key: &StorageKey,
@@ -56,42 +65,97 @@ impl Encryption {
         plain: Bytes,
     ) -> Bytes {
         let Some(keys) = self.keys_to_write() else { return plain };
-        let Decoded { stamp, mut ending, .. } =
-            record::decode(&plain).expect("idem reads what it has just written");
-        let secret = ending.secret().map(std::mem::take).unwrap_or_default();
-        keys.encrypt(key, holder, stamp.encrypted_head(&ending, secret.len() + OVERHEAD), &secret)
+        let Head { data, length, .. } =
+            record::read_head(&plain).expect("idem reads what it has just written");
+        if data.state == RunState::Free {
+            return plain;
+        }
+        let mut head = Vec::with_capacity(plain.len() + OVERHEAD);
+        head.raw(&plain[..length]);
+        (head[1], head[length - 1]) = (head[1] | ENCRYPTED_STATE, ENCRYPTED);
+        keys.encrypt(key, holder, head, &plain[length..])
+    }
+
+    /// Needs no key, and is not checked against one.
+    pub(super) fn read_head(&self, data: &[u8]) -> Result<Head, StoreError> {
+        record::read_head(data)
+            .or_else(|| earlier::read_head(data))
+            .ok_or_else(StoreError::unreadable)
     }
 
     pub(super) fn read_record(
         &self,
         key: &StorageKey,
         record: &Record,
-    ) -> Result<(Stamp, Ending), StoreError> {
-        let Decoded { stamp, mut ending, encrypted_from } = record::decode(&record.data)?;
-        let Some(head) = encrypted_from else {
-            return self.allow_plain().map(|()| (stamp, ending));
-        };
-        let holder = (record.state != RecordState::Completed).then_some(record.owner);
-        let decrypted = self.keys_to_read()?.decrypt(key, holder, &record.data, head)?;
-        if let Some(secret) = ending.secret() {
-            *secret = decrypted;
-        }
-        Ok((stamp, ending))
-    }
-
-    pub(super) fn write_entry(&self, key: &StorageKey, entry: &Entry) -> Bytes {
-        match self.keys_to_write() {
-            Some(keys) => keys.encrypt(key, None, vec![ENCRYPTED_ENTRY], &entry.encode()),
-            None => entry.encode(),
-        }
-    }
-
-    pub(super) fn read_entry(&self, key: &StorageKey, data: &Bytes) -> Result<Entry, StoreError> {
-        match data[..] {
-            [ENCRYPTED_ENTRY, ..] => {
-                Entry::decode(&self.keys_to_read()?.decrypt(key, None, data, 1)?)
+    ) -> Result<RecordData, StoreError> {
+        let Head { mut data, length, is_encrypted } = self.read_head(&record.data)?;
+        let secret = match data.state == RunState::Free && !is_encrypted {
+            true => record.data.slice(length..),
+            false => {
+                let holder = (record.state != RecordState::Completed).then_some(record.owner);
+                self.secret(key, holder, &record.data, length, is_encrypted)?
             }
-            _ => self.allow_plain().and_then(|()| Entry::decode(data)),
+        };
+        match earlier::is_earlier(&record.data) {
+            true => earlier::read_secret(&mut data, record.owner, secret),
+            false => data.read_secret(secret).ok_or_else(StoreError::unreadable)?,
+        }
+        Ok(data)
+    }
+
+    pub(super) fn write_entry(&self, key: &StorageKey, head: EntryHead, events: &[u8]) -> Bytes {
+        let mut entry = Vec::with_capacity(16 + events.len() + OVERHEAD);
+        head.write(&mut entry);
+        let keys = self.keys_to_write();
+        entry.byte(if keys.is_some() { ENCRYPTED } else { PLAIN });
+        match keys {
+            Some(keys) => keys.encrypt(key, None, entry, events),
+            None => {
+                entry.raw(events);
+                entry.into()
+            }
+        }
+    }
+
+    /// Its events, and the key that they were encrypted with.
+    pub(super) fn read_entry(
+        &self,
+        key: &StorageKey,
+        entry: &Bytes,
+    ) -> Result<(Bytes, Option<KeyId>), StoreError> {
+        let mut reader = Reader(entry);
+        let is_encrypted = match EntryHead::read(&mut reader).and_then(|_| reader.byte()) {
+            Some(PLAIN) => false,
+            Some(ENCRYPTED) => true,
+            _ => return Err(StoreError::unreadable()),
+        };
+        let head = entry.len() - reader.0.len();
+        let events = self.secret(key, None, entry, head, is_encrypted)?;
+        Ok((events, key_id(entry, head).filter(|_| is_encrypted)))
+    }
+
+    pub(super) fn read_old_entry(
+        &self,
+        key: &StorageKey,
+        entry: &Bytes,
+    ) -> Result<earlier::Entry, StoreError> {
+        let is_encrypted = entry.first() == Some(&earlier::ENCRYPTED_ENTRY);
+        let plain = self.secret(key, None, entry, is_encrypted.into(), is_encrypted)?;
+        earlier::read_entry(&plain).ok_or_else(StoreError::unreadable)
+    }
+
+    /// What follows the first `head` bytes.
+    fn secret(
+        &self,
+        key: &StorageKey,
+        holder: Option<OwnerToken>,
+        data: &Bytes,
+        head: usize,
+        is_encrypted: bool,
+    ) -> Result<Bytes, StoreError> {
+        match is_encrypted {
+            true => self.keys_to_read()?.decrypt(key, holder, data, head),
+            false => self.allow_plain().map(|()| data.slice(head..)),
         }
     }
 

@@ -1,16 +1,16 @@
-//! Counts the store's unfinished operations from time to time, and warns before one expires.
+//! Counts the store's unfinished operations from time to time.
 //!
 //! The process that left one may be dead, so every instance looks for itself.
 
 use std::{
-    collections::HashSet,
     sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
 
+use futures_util::{StreamExt, stream};
 use tokio::time::Instant;
 
 use super::inspect::Pages;
@@ -19,23 +19,15 @@ use crate::{
         Engine,
         telemetry::{self, Unfinished},
     },
-    model::{StoreError, steps::StepOutcome},
-    store::{Among, Query, RecordState},
-    support::{
-        alarm::{Alarm, Chore, Tick},
-        binary::Digest,
-        lock,
-    },
+    model::{RunState, StoreError},
+    store::{Query, RecordState, Store},
+    support::alarm::{Alarm, Chore, Tick},
 };
 
-const SHORTEST_PAUSE: Duration = Duration::from_secs(10);
 const USUAL_PAUSE: Duration = Duration::from_mins(1);
-/// While this instance has run no step and the store has nothing unfinished.
-const IDLE_PAUSE: Duration = Duration::from_hours(1);
-/// A pause is this many times as long as the count before it, which bounds the load on a large store.
+/// A pause is at least this many times as long as the count before it, which bounds the load.
 const REST_PER_WORK: u32 = 100;
-const LEAST_NOTICE: Duration = Duration::from_hours(1);
-const NO_STEPS: u64 = u64::MAX;
+const LOOKS_AT_ONCE: usize = 8;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) enum Pace {
@@ -47,47 +39,30 @@ pub(crate) enum Pace {
 
 pub(crate) struct Census {
     pace: Pace,
-    default_ttl: Duration,
-    /// The shortest `ttl` under which this instance has stored a step, in seconds.
-    steps_ttl: AtomicU64,
     has_started: AtomicBool,
+    has_seen_steps: AtomicBool,
+    has_failed: AtomicBool,
     alarm: Alarm,
-    last: Mutex<Last>,
-}
-
-#[derive(Default)]
-struct Last {
-    /// Only those that are still there, so that it does not grow.
-    warned_of: HashSet<Digest>,
-    pause: Duration,
-    has_failed: bool,
 }
 
 impl Census {
-    pub(crate) fn new(pace: Pace, default_ttl: Duration) -> Self {
+    pub(crate) fn new(pace: Pace) -> Self {
+        let no = || AtomicBool::new(false);
         Self {
             pace,
-            default_ttl,
-            steps_ttl: NO_STEPS.into(),
-            has_started: false.into(),
+            has_started: no(),
+            has_seen_steps: no(),
+            has_failed: no(),
             alarm: Alarm::new(),
-            last: Mutex::default(),
         }
     }
 
-    fn has_seen_steps(&self) -> bool {
-        self.steps_ttl.load(Relaxed) != NO_STEPS
-    }
-
-    /// Short enough that a record is seen several times in its life.
-    fn pause(&self, is_idle: bool, work: Duration) -> Duration {
-        let ttl = self.default_ttl.min(Duration::from_secs(self.steps_ttl.load(Relaxed)));
-        let longest = if is_idle { IDLE_PAUSE } else { USUAL_PAUSE };
-        match self.pace {
-            Pace::Adaptive => (ttl / 4).clamp(SHORTEST_PAUSE, longest).max(work * REST_PER_WORK),
+    fn next_count(&self, last_took: Duration) -> Tick {
+        self.alarm.now().plus(match self.pace {
+            Pace::Adaptive => USUAL_PAUSE.max(last_took * REST_PER_WORK),
             Pace::Every(pause) => pause,
             Pace::Never => Duration::MAX,
-        }
+        })
     }
 }
 
@@ -95,16 +70,8 @@ impl Engine {
     /// A store inside this process has nothing to count until a run here leaves something, so a
     /// service that never does pays for no task.
     pub(in crate::engine) fn open_census(self: &Arc<Self>) {
-        if !self.store.inner.0.is_in_this_process() || matches!(self.census.pace, Pace::Every(_)) {
-            self.start_census();
-        }
-    }
-
-    /// Has the next count begin within the usual pause.
-    fn start_census(self: &Arc<Self>) {
-        if !matches!(self.census.pace, Pace::Never) {
-            self.census.has_started.store(true, Relaxed);
-            self.run_by(self.alarm().now().plus(self.census.pause(false, Duration::ZERO)));
+        if !self.store.inner.__is_in_this_process() || matches!(self.census.pace, Pace::Every(_)) {
+            self.note_unfinished();
         }
     }
 
@@ -116,56 +83,31 @@ impl Engine {
     }
 
     pub(in crate::engine) fn note_unfinished(self: &Arc<Self>) {
-        if !self.census.has_started.load(Relaxed) {
-            self.start_census();
+        if !matches!(self.census.pace, Pace::Never) && !self.census.has_started.swap(true, Relaxed)
+        {
+            self.run_by(self.census.next_count(Duration::ZERO));
         }
     }
 
-    pub(in crate::engine) fn note_step(self: &Arc<Self>, ttl: Duration) {
-        if ttl.as_secs() < self.census.steps_ttl.load(Relaxed) {
-            self.census.steps_ttl.fetch_min(ttl.as_secs(), Relaxed);
-            self.start_census();
-        }
+    pub(in crate::engine) fn note_step(&self) {
+        self.census.has_seen_steps.store(true, Relaxed);
     }
 
-    /// Also says when the next count must begin at the latest, to warn of the others in time.
-    async fn count_unfinished(&self) -> Result<(Unfinished, Duration), StoreError> {
-        let notice = lock(&self.census.last).pause.saturating_mul(2).saturating_add(LEAST_NOTICE);
-        let (mut count, mut expiring) = (Unfinished::default(), HashSet::new());
-        let (mut pages, mut due_in) = (Pages::new(Query::among(Among::InProgress)), Duration::MAX);
+    async fn count_unfinished(&self) -> Result<Unfinished, StoreError> {
+        let mut count = Unfinished::default();
+        let mut pages = Pages::new(Query::in_state(Some(RunState::Unfinished)));
         while let Some(page) = pages.next(self).await? {
-            for listed in
-                page.iter().filter(|listed| listed.record.state == RecordState::LeaseEnded)
-            {
-                let Some(Ok(inspection)) = self.inspect_listed(listed).await? else { continue };
-                if !inspection.is_unfinished() {
-                    continue;
-                }
-                let (stamp, steps) =
-                    (&inspection.reading.stamp, inspection.history.iter().flatten());
-                let steps = steps.flat_map(|history| history.steps());
-                let in_doubt =
-                    steps.filter(|(_, outcome)| matches!(outcome, StepOutcome::InDoubt)).count();
-                count.operations += 1;
-                count.steps_in_doubt += in_doubt;
-                count.oldest = count.oldest.max(stamp.age());
-                if listed.expires_in <= notice {
-                    expiring.insert(listed.key.identity);
-                    if lock(&self.census.last).warned_of.insert(listed.key.identity) {
-                        telemetry::about_to_expire(
-                            &listed.key,
-                            &stamp.name,
-                            in_doubt,
-                            listed.expires_in,
-                        );
-                    }
-                } else {
-                    due_in = due_in.min(listed.expires_in - LEAST_NOTICE / 2);
+            let vacant =
+                page.iter().filter(|listed| listed.record.state == RecordState::LeaseEnded);
+            let looks = Vec::from_iter(vacant.map(|listed| self.glance(listed)));
+            let mut looks = stream::iter(looks).buffer_unordered(LOOKS_AT_ONCE);
+            while let Some(look) = looks.next().await {
+                if let Some(data) = look? {
+                    count.add(data.state, data.stamp.birth.age());
                 }
             }
         }
-        lock(&self.census.last).warned_of = expiring;
-        Ok((count, due_in))
+        Ok(count)
     }
 }
 
@@ -175,29 +117,26 @@ impl Chore for Engine {
     }
 
     async fn run(self: &Arc<Self>) -> Tick {
-        let started = Instant::now();
+        let (census, started) = (&self.census, Instant::now());
         let count = self.count_unfinished().await;
-        let (has_seen_steps, mut last) = (self.census.has_seen_steps(), lock(&self.census.last));
-        let (is_empty, work, due_in) = match &count {
-            Ok((count, due_in)) => {
+        let had_failed = census.has_failed.swap(count.is_err(), Relaxed);
+        match count {
+            Ok(count) => {
                 count.report();
-                (count.operations == 0, started.elapsed(), *due_in)
+                census.next_count(started.elapsed())
             }
             Err(error) if error.is_unsupported() => {
-                if has_seen_steps {
-                    telemetry::census_failed(error);
+                if census.has_seen_steps.load(Relaxed) {
+                    telemetry::census_failed(&error);
                 }
-                return Tick::NEVER;
+                Tick::NEVER
             }
             Err(error) => {
-                if !last.has_failed {
-                    telemetry::census_failed(error);
+                if !had_failed {
+                    telemetry::census_failed(&error);
                 }
-                (true, Duration::ZERO, Duration::MAX)
+                census.next_count(Duration::ZERO)
             }
-        };
-        (last.pause, last.has_failed) =
-            (self.census.pause(is_empty && !has_seen_steps, work), count.is_err());
-        self.alarm().now().plus(last.pause.min(due_in.saturating_sub(work)))
+        }
     }
 }

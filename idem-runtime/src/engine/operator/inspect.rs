@@ -1,17 +1,25 @@
 //! Reads records for an operator: a page at a time, or one with its steps.
 
+use std::collections::BTreeSet;
+
 use crate::{
     engine::{
-        Engine, History,
-        answers::{Progress, Reading, interpret, reading},
+        Engine,
+        decide::Reading,
+        encryption::{KeyId, key_id},
+        reading::reading,
+        steps::loading,
     },
     model::{
-        StorageKey, StoreError,
-        record::{self, Decoded},
-        steps::is_entry,
+        RunState, StorageKey, StoreError, earlier,
+        record::{self, Head, RecordData},
+        steps::History,
     },
     store::{Listed, Query, Record},
 };
+
+/// How often a record is read while runs keep changing its owner.
+const TRIES: usize = 5;
 
 /// The pages of one query.
 #[derive(Clone)]
@@ -28,7 +36,7 @@ impl Pages {
         engine: &Engine,
     ) -> Result<Option<Vec<Listed>>, StoreError> {
         let Some(query) = &self.0 else { return Ok(None) };
-        let mut page = engine.store.list(query).await?;
+        let mut page = engine.store.patient(query.only_key().is_none()).list(query).await?;
         page.records
             .retain(|Listed { key, record, .. }| query.wants(key, record.state, &record.data));
         self.0 = page.next.map(|next| Query { cursor: Some(next), ..query.clone() });
@@ -38,80 +46,123 @@ impl Pages {
 
 pub(crate) struct Inspection {
     pub(crate) reading: Reading,
-    pub(crate) is_encrypted: bool,
-    /// The steps of an operation that has them, or why they cannot be read.
-    pub(crate) history: Option<Result<History, StoreError>>,
+    /// Of the keys that it and its steps are encrypted with.
+    pub(crate) key_ids: BTreeSet<KeyId>,
+    /// Its steps, or why they cannot be read.
+    pub(crate) history: Result<History, StoreError>,
 }
 
 impl Inspection {
-    /// From the record's head alone, which needs no key and is not checked against one.
-    fn of_head(record: &Record) -> Result<Self, StoreError> {
-        let Decoded { stamp, ending, encrypted_from } = record::decode(&record.data)?;
-        let reading = reading(record.state, stamp, ending)?;
-        Ok(Self { reading, is_encrypted: encrypted_from.is_some(), history: None })
-    }
-
-    pub(crate) fn is_unfinished(&self) -> bool {
-        matches!(self.reading.progress, Progress::Crashed)
+    /// To an operator, these are not there: a free record is no request's, and deleting an earlier
+    /// release's entry would have a step run twice.
+    pub(crate) fn is_hidden(record: &Record) -> bool {
+        earlier::is_entry(&record.data)
+            || record::stored_state(&record.data) == Some(RunState::Free)
     }
 }
 
 impl Engine {
-    /// A request's own record. To an operator, an entry or a seal is not there: deleting one would
-    /// have a step run twice, or let an earlier release run a request under its former key.
+    /// A request's own record.
     pub(crate) async fn get_own(&self, key: &StorageKey) -> Result<Option<Record>, StoreError> {
-        Ok(self.store.get(key).await?.filter(|record| !is_entry(&record.data)))
+        Ok(self.store.get(key).await?.filter(|record| !Inspection::is_hidden(record)))
     }
 
-    /// Without the key to an encrypted record, this still tells what its head does.
+    /// From the record's head alone, which needs no key and is not checked against one.
+    fn inspect_head(&self, record: &Record) -> Result<Inspection, StoreError> {
+        let Head { data, length, is_encrypted } = self.store.encryption.read_head(&record.data)?;
+        Ok(Inspection {
+            reading: reading(record.state, data)?,
+            key_ids: key_id(&record.data, length).filter(|_| is_encrypted).into_iter().collect(),
+            history: Ok(History::default()),
+        })
+    }
+
+    /// The outer error is the store's, and the inner one the record's. Without the key to an
+    /// encrypted record, this still tells what its head does.
     pub(crate) async fn inspect(
         &self,
         key: &StorageKey,
-        record: &Record,
-    ) -> Result<Inspection, StoreError> {
-        let mut inspection = Inspection::of_head(record)?;
-        match interpret(&self.store.encryption, key, record) {
-            Ok(Reading { events: Some(events), .. }) => {
-                inspection.history =
-                    Some(History::read(&self.store, key, record.owner, &events).await);
-            }
-            Ok(_) => {}
-            Err(error) if inspection.is_encrypted && !error.is_missing_key() => return Err(error),
-            Err(error) => {
-                inspection.history = inspection.reading.events.is_some().then_some(Err(error))
+    ) -> Result<Option<Result<Inspection, StoreError>>, StoreError> {
+        for _ in 0..TRIES {
+            let Some(record) = self.get_own(key).await? else { return Ok(None) };
+            if let Some(inspection) = self.inspect_whole(key, &record).await.transpose() {
+                return Ok(Some(inspection));
             }
         }
-        Ok(inspection)
+        Err(StoreError::new("the record keeps changing"))
     }
 
-    /// It asks the store only for an operation with steps. The outer error is the store's, and the
-    /// inner one the record's. `None` if the record has gone since it was listed.
+    /// `None` if the record has changed hands since it was read.
+    async fn inspect_whole(
+        &self,
+        key: &StorageKey,
+        record: &Record,
+    ) -> Result<Option<Inspection>, StoreError> {
+        let mut inspection = self.inspect_head(record)?;
+        let Inspection { reading: Reading { data, .. }, key_ids, history } = &mut inspection;
+        match self.store.encryption.read_record(key, record) {
+            Ok(whole) => *data = whole,
+            Err(error) if !key_ids.is_empty() && !error.is_missing_key() => return Err(error),
+            Err(error) if data.has_effects => *history = Err(error),
+            Err(_) => {}
+        }
+        if data.has_effects && history.is_ok() {
+            let Some(steps) = loading::read(&self.store, key, record.owner, data).await.transpose()
+            else {
+                return Ok(None);
+            };
+            *history = steps.map(|steps| {
+                key_ids.extend(steps.key_ids);
+                steps.history
+            });
+            if history.as_ref().is_ok_and(|history| history.step_in_doubt().is_some()) {
+                data.state = RunState::InDoubt;
+            }
+        }
+        Ok(Some(inspection))
+    }
+
+    /// As [`inspect`](Self::inspect). It asks the store only for an operation that may have steps.
     pub(crate) async fn inspect_listed(
         &self,
         Listed { key, record, .. }: &Listed,
     ) -> Result<Option<Result<Inspection, StoreError>>, StoreError> {
-        let inspection = match Inspection::of_head(record) {
-            Ok(head) if head.reading.events.is_some() => match self.store.get(key).await? {
-                Some(whole) => self.inspect(key, &whole).await,
-                None => return Ok(None),
-            },
-            head => head,
-        };
-        Ok(Some(inspection))
+        match self.inspect_head(record) {
+            Ok(head) if head.reading.data.has_effects => self.inspect(key).await,
+            head => Ok(Some(head)),
+        }
     }
 
-    /// A record as a retry would read it, with its steps if it has any.
+    /// The state of a record that no run holds, without its steps. `None` if it cannot be read.
+    pub(crate) async fn glance(
+        &self,
+        Listed { key, record, .. }: &Listed,
+    ) -> Result<Option<RecordData>, StoreError> {
+        let Ok(Inspection { reading: Reading { mut data, .. }, .. }) = self.inspect_head(record)
+        else {
+            return Ok(None);
+        };
+        // Only its secret says where an earlier release kept the steps.
+        if data.has_effects && earlier::is_earlier(&record.data) {
+            let inspection = self.inspect(key).await?.and_then(Result::ok);
+            return Ok(inspection.map(|inspection| inspection.reading.data));
+        }
+        self.store.look_for_doubt(key, record, &mut data).await?;
+        Ok(Some(data))
+    }
+
+    /// A record as a retry would read it, with its steps.
     pub(crate) async fn read_whole(
         &self,
         key: &StorageKey,
-    ) -> Result<Option<(Reading, Option<History>)>, StoreError> {
+    ) -> Result<Option<(RecordData, History)>, StoreError> {
         let Some(record) = self.get_own(key).await? else { return Ok(None) };
-        let reading = interpret(&self.store.encryption, key, &record)?;
-        let history = match &reading.events {
-            Some(events) => Some(History::read(&self.store, key, record.owner, events).await?),
-            None => None,
+        let data = reading(record.state, self.store.encryption.read_record(key, &record)?)?.data;
+        let steps = match data.has_effects {
+            true => loading::read(&self.store, key, record.owner, &data).await?,
+            false => None,
         };
-        Ok(Some((reading, history)))
+        Ok(Some((data, steps.unwrap_or_default().history)))
     }
 
     /// One record that the query wants.

@@ -9,5 +9,5 @@ mod settle;
 pub(crate) use self::{
     census::{Census, Pace},
     inspect::{Inspection, Pages},
-    remove::Removal,
+    remove::{Remains, Removal},
 };

@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use crate::{
     engine::Engine,
-    model::{OwnerToken, Prefix, StorageKey, StoreError, record::PLACEHOLDER},
-    store::{Among, Claim, Claimed, Finding, Query, Severity},
+    model::{
+        OwnerToken, Prefix, RunState, StorageKey, StoreError,
+        record::{RecordData, Stamp},
+    },
+    store::{Claim, Claimed, Finding, Query, Severity},
 };
 
 const LIFE: Duration = Duration::from_mins(1);
@@ -14,7 +17,7 @@ impl Engine {
     pub(crate) async fn examine(&self, prefix: Prefix) -> Vec<Finding> {
         let key = StorageKey { prefix, scope: [0; 8], identity: rand::random() };
         let read = self.store.get(&key).await;
-        let mut findings = match self.store.diagnose().await {
+        let mut findings = match self.store.patient(false).diagnose().await {
             Ok(findings) => findings,
             Err(error) if error.is_unsupported() && read.is_ok() => Vec::new(),
             Err(error) => match &read {
@@ -45,15 +48,15 @@ impl Engine {
             ),
         };
         findings.splice(..0, [Finding::ok("reachable", "the store answers"), writable]);
-        let query = Query { identity: None, among: Among::InProgress, ..Query::of(&key) };
-        findings.push(match self.store.list(&query).await {
+        let query = Query { identity: None, state: Some(RunState::Unfinished), ..Query::of(&key) };
+        findings.push(match self.store.patient(true).list(&query).await {
             Ok(_) => Finding::ok("listing", "records can be listed"),
             Err(error) => Finding::warning(
                 "listing",
-                format!("records cannot be listed, so nothing counts unfinished operations or warns of them: {error}"),
+                format!("records cannot be listed, so nothing counts unfinished operations: {error}"),
                 match error.is_unsupported() {
                     true => "implement `Store::list`",
-                    false => "let the login read the table, or on Redis run `SCAN` and `CLUSTER SLOTS`",
+                    false => "let the login read the table, or on Redis run `SCAN`, `INFO`, `ZRANGEBYSCORE` and `CLUSTER SLOTS`",
                 },
             ),
         });
@@ -62,11 +65,14 @@ impl Engine {
 
     async fn write_and_delete(&self, key: &StorageKey) -> Result<(), StoreError> {
         let (store, owner) = (&self.store, OwnerToken::random());
-        let claimed = store.claim(Claim::new(key.clone(), owner, PLACEHOLDER, LIFE, LIFE)).await?;
+        let data = RecordData::new(RunState::Free, Stamp::default()).encode();
+        let claimed =
+            store.claim(&Claim::new(key.clone(), owner, data.clone(), LIFE, LIFE)).await?;
         // Another ttl, since Redis needs a further command for that.
         let is_kept = claimed != Claimed::Contended
             && store.renew(key, owner, LIFE, LIFE * 2).await?
-            && store.complete(key, owner, PLACEHOLDER, LIFE).await?
+            && (!store.keeps_steps || store.append_step(key, owner, 0, data.clone()).await?)
+            && store.complete(key, owner, data, LIFE).await?
             && store.forget(key, owner).await?;
         is_kept.then_some(()).ok_or_else(|| StoreError::new("the store lost it between two calls"))
     }

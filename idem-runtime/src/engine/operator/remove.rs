@@ -2,93 +2,105 @@
 
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-
 use crate::{
-    engine::Engine,
-    model::{OwnerToken, StorageKey, StoreError, record::PLACEHOLDER, steps::first_entry},
-    store::{Claim, Record, RecordState},
+    engine::{Engine, Policy, attempt::Attempt, settlement::TIME_TO_RECLAIM},
+    model::{
+        RunState, SpentCause, StorageKey, StoreError,
+        provider_keys::Epoch,
+        record::{RecordData, Stamp},
+    },
+    store::{Claimed, Record, RecordState},
 };
 
-const DELETIONS_AT_ONCE: usize = 32;
-/// How long the key stays blocked if this process dies between taking it and deleting it.
-const LEASE: Duration = Duration::from_secs(10);
+/// How long the key stays blocked if this process dies with it in its hands.
+pub(super) const LEASE: Duration = Duration::from_secs(10);
+
+/// What a deletion leaves under the key.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Remains {
+    /// A free record, which gives the key's next use provider keys of its own.
+    NewEpoch,
+    /// Nothing, unless the last run may be alive. An empty marker then keeps it from storing its result.
+    Nothing,
+}
 
 pub(crate) enum Removal {
-    Removed {
-        entries: u64,
-    },
+    Removed,
     AlreadyGone,
     /// A run holds the key, or has had it since the record was read.
     Running,
 }
 
 impl Engine {
-    /// The record need not be readable.
+    /// The record need not be readable, or whole.
     pub(crate) async fn remove(
         &self,
         key: &StorageKey,
         record: &Record,
+        remains: Remains,
+        policy: Policy,
     ) -> Result<Removal, StoreError> {
-        let owner = match record.state {
+        let store = &self.store;
+        let data = store.encryption.read_head(&record.data).ok().map(|head| head.data);
+        let is_marker = |data: &RecordData| data.state == RunState::Free && data.cause.is_some();
+        if data.as_ref().is_some_and(is_marker) {
+            return Ok(Removal::AlreadyGone);
+        }
+        let has_holder = record.state != RecordState::Completed
+            && data.as_ref().is_none_or(RecordData::is_cut_off);
+        let kept_for = match remains {
+            Remains::NewEpoch => {
+                policy.ttl.max(data.map(|data| data.stamp.ttl).unwrap_or_default())
+            }
+            Remains::Nothing => Duration::ZERO,
+        };
+        let ttl = kept_for.max(if has_holder { TIME_TO_RECLAIM } else { Duration::ZERO });
+        let free = RecordData {
+            cause: has_holder.then_some(SpentCause::Crashed),
+            ..RecordData::new(
+                RunState::Free,
+                Stamp { ttl, epoch: Epoch::random(), ..Stamp::default() },
+            )
+        };
+        let free = Attempt::writing(key.clone(), free, Policy { lease: LEASE, ..policy });
+        let end_lease = || store.renew(key, free.owner, Duration::ZERO, ttl);
+
+        let is_removed = match record.state {
             RecordState::Leased => return Ok(Removal::Running),
-            RecordState::Completed => record.owner,
-            RecordState::LeaseEnded => {
-                // Its holder may only be late. A takeover fails if it has renewed or finished.
-                let claim = Claim::new(
-                    key.clone(),
-                    OwnerToken::random(),
-                    PLACEHOLDER,
-                    LEASE,
-                    Duration::from_secs(1),
-                );
-                let remover = claim.owner;
-                match self.store.take_over(claim, record.owner).await {
+            // Its holder may only be late. A takeover fails if that has renewed or finished.
+            RecordState::LeaseEnded if !ttl.is_zero() => {
+                match store.take_over(&free.claim(&store.encryption), record.owner).await {
                     // A store that is full refuses takeovers, and deleting is what frees it.
-                    Err(_)
-                        if self.store.get(key).await?.is_some_and(|now| {
-                            (now.owner, now.state) == (record.owner, record.state)
-                        }) =>
-                    {
-                        record.owner
+                    Err(_) if self.is_unchanged(key, record).await? => {
+                        store.forget(key, record.owner).await?
                     }
-                    _ => remover,
+                    // One that was sent twice wins and answers `false`, so this tells whether it won.
+                    _ => end_lease().await?,
                 }
             }
+            _ => {
+                let is_removed = store.forget(key, record.owner).await?;
+                if is_removed
+                    && !ttl.is_zero()
+                    && store
+                        .claim(&free.claim(&store.encryption))
+                        .await
+                        .is_ok_and(|claimed| claimed != Claimed::Contended)
+                {
+                    end_lease().await?;
+                }
+                is_removed
+            }
         };
-        if !self.store.forget(key, owner).await? {
-            let is_there = self.store.get(key).await?.is_some();
-            return Ok(if is_there { Removal::Running } else { Removal::AlreadyGone });
-        }
-        let entries = match record.state {
-            RecordState::LeaseEnded => self.remove_journal(key, record.owner.marked()).await?,
-            _ => 0,
-        };
-        Ok(Removal::Removed { entries })
+        Ok(match is_removed {
+            true => Removal::Removed,
+            false if self.get_own(key).await?.is_some() => Removal::Running,
+            false => Removal::AlreadyGone,
+        })
     }
 
-    /// Deletes the entries and the seal of a holder that has lost the record.
-    async fn remove_journal(
-        &self,
-        record: &StorageKey,
-        holder: OwnerToken,
-    ) -> Result<u64, StoreError> {
-        let first = first_entry(record, holder);
-        let entries = self.store.get_series(&first).await?.into_iter().zip(0..);
-        self.remove_entries(
-            entries.map(|(entry, place)| (first.at_place(place), entry.owner)).collect(),
-        )
-        .await
-    }
-
-    /// Says how many of them were there.
-    pub(crate) async fn remove_entries(
-        &self,
-        entries: Vec<(StorageKey, OwnerToken)>,
-    ) -> Result<u64, StoreError> {
-        let deletions = stream::iter(entries)
-            .map(|(key, owner)| async move { self.store.forget(&key, owner).await });
-        let add = |count, was_there| std::future::ready(Ok(count + u64::from(was_there)));
-        deletions.buffer_unordered(DELETIONS_AT_ONCE).try_fold(0, add).await
+    async fn is_unchanged(&self, key: &StorageKey, record: &Record) -> Result<bool, StoreError> {
+        let now = self.store.get(key).await?;
+        Ok(now.is_some_and(|now| (now.owner, now.state) == (record.owner, record.state)))
     }
 }

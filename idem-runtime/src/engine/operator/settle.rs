@@ -2,35 +2,23 @@
 //!
 //! A record in progress is taken over as a retry would take it, so its last holder is fenced out
 //! and nothing is lost if this process dies half way. A spent one is amended in one call.
-//!
-//! As after a resume, the seal stays, since the last holder may yet wake up. So does the copy of a
-//! takeover that lost, since a repeat of that call may yet win.
-
-use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::remove::LEASE;
 use crate::{
-    engine::{
-        Engine, History, Policy,
-        answers::{Progress, Reading, interpret},
-        attempt::{Attempt, Origin},
-    },
+    engine::{Engine, Policy, attempt::Attempt, steps::loading},
     model::{
-        OperatorError, StorageKey,
-        record::{Draft, Stamp},
-        steps::{StepName, StepOutcome},
+        Error, OperatorError, RunState, SpentCause, StorageKey, StoreError,
+        record::{Draft, RecordData, Stamp, is_forever},
+        steps::{EntryHead, Event, History, StepName},
     },
     store::{Query, Record},
 };
 
-/// How long retries wait if this process dies with the key in its hands.
-const LEASE: Duration = Duration::from_secs(10);
-
 /// A record that has neither a run nor a result, and the attempt that will replace it.
 struct Case {
     record: Record,
-    reading: Reading,
     attempt: Attempt,
 }
 
@@ -43,22 +31,48 @@ impl Engine {
         step: &str,
         result: Option<Bytes>,
     ) -> Result<(), OperatorError> {
-        let Case { record, reading, attempt } = self.open_case(key, policy).await?;
-        let events = reading.events.ok_or(OperatorError::NoSuchStep)?;
-        let mut history = History::read(&self.store, key, record.owner, &events).await?;
-        // Before the seal too, so that a mistaken call disturbs nothing.
-        unsettled_step(&history, step, result.is_some())?;
-        history.seal(&self.store, &attempt).await?;
-        let name = unsettled_step(&history, step, result.is_some())?;
-        history.settle(&name, result.map(StepOutcome::Finished));
-        history.copy(&self.store, &attempt).await?;
-        self.store.take_over(attempt.claim(), record.owner).await?;
-        // A takeover that was sent twice wins and answers `false`, so this tells whether it won.
-        if !attempt.renew(&self.store, Duration::ZERO).await? {
-            return Err(OperatorError::Running);
+        let (store, Case { record, attempt }) = (&self.store, self.open_case(key, policy).await?);
+        if !attempt.data.has_effects {
+            return Err(OperatorError::NoSuchStep);
         }
-        self.discard_entries(key, record.owner, history.entries);
-        Ok(())
+        // Before the takeover too, so that a mistaken call disturbs nothing.
+        let before = loading::read(store, key, record.owner, &attempt.data).await?;
+        unsettled_step(&before.ok_or(OperatorError::Running)?.history, step, result.is_some())?;
+        // A takeover that was sent twice wins and answers `false`, so the next call tells whether it won.
+        store.take_over(&attempt.claim(&store.encryption), record.owner).await?;
+        let mut steps = loading::to_resume(store, &attempt).await.map_err(|error| match error {
+            Error::InProgress => OperatorError::Running,
+            Error::StoreUnavailable(error) => error.into(),
+            other => StoreError::new(other).into(),
+        })?;
+
+        let found = unsettled_step(&steps.history, step, result.is_some());
+        if let Ok(name) = &found {
+            let (event, mut events) = (result.map_or(Event::NotDone, Event::Settled), Vec::new());
+            event.write(name, &mut events);
+            steps.history.add(name.clone(), event);
+            let leaves_doubt = steps.history.step_in_doubt().is_some();
+            let head =
+                EntryHead { birth: attempt.data.stamp.birth.0, place: steps.places, leaves_doubt };
+            let entry = store.encryption.write_entry(key, head, &events);
+            if !store.append_step(key, attempt.owner, steps.places, entry).await? {
+                return Err(OperatorError::Running);
+            }
+        }
+        let failed_step = steps.history.step_in_doubt().cloned();
+        let left = RecordData {
+            state: if failed_step.is_some() { RunState::InDoubt } else { RunState::Unfinished },
+            cause: attempt
+                .found
+                .as_ref()
+                .and_then(|found| found.cause)
+                .or(Some(SpentCause::Crashed)),
+            failed_step,
+            old_journal: None,
+            ..attempt.data.clone()
+        };
+        store.replace(&attempt.leaving(&left, &store.encryption), attempt.owner).await?;
+        found.map(drop)
     }
 
     /// `draft` is given the record's stamp, and its status if it has had one.
@@ -68,61 +82,42 @@ impl Engine {
         policy: Policy,
         draft: impl FnOnce(&Stamp, Option<u16>) -> Result<Draft, OperatorError>,
     ) -> Result<(), OperatorError> {
-        let Case { record, reading, attempt } = self.open_case(key, policy).await?;
-        let (owner, ttl) = (attempt.owner, attempt.policy.ttl);
-        let data = |status| {
-            Ok::<_, OperatorError>(attempt.encryption.write_record(
-                key,
-                None,
-                draft(&reading.stamp, status)?.finish(),
-            ))
-        };
-        if let Progress::Spent { status, .. } = reading.progress {
-            if self.store.amend(key, record.owner, owner, data(status)?, ttl).await? {
+        let (store, Case { record, attempt }) = (&self.store, self.open_case(key, policy).await?);
+        let RecordData { stamp, status, .. } = &attempt.data;
+        let data = store.encryption.write_record(key, None, draft(stamp, *status)?.finish());
+        if attempt.found.as_ref().is_some_and(|found| found.state == RunState::Spent) {
+            if store.amend(key, record.owner, attempt.owner, data, stamp.ttl).await? {
                 return Ok(());
             }
             return self.open_case(key, policy).await.and(Err(OperatorError::Running));
         }
-        let data = data(None)?;
-        let mut journals = Vec::new();
-        if let Some(events) = &reading.events {
-            let mut history = History::read(&self.store, key, record.owner, events).await?;
-            history.seal(&self.store, &attempt).await?;
-            let copied = history.copy(&self.store, &attempt).await?;
-            journals.extend([(record.owner, history.entries), (owner, copied)]);
+        store.take_over(&attempt.claim(&store.encryption), record.owner).await?;
+        match store.complete(key, attempt.owner, data, stamp.ttl).await? {
+            true => Ok(()),
+            false => Err(OperatorError::Running),
         }
-        self.store.take_over(attempt.claim(), record.owner).await?;
-        if !self.store.complete(key, owner, data, ttl).await? {
-            return Err(OperatorError::Running);
-        }
-        for (holder, entries) in journals {
-            self.discard_entries(key, holder, entries);
-        }
-        Ok(())
     }
 
     async fn open_case(&self, key: &StorageKey, policy: Policy) -> Result<Case, OperatorError> {
         let record = self.get_own(key).await?.ok_or(OperatorError::NotFound)?;
-        let reading = interpret(&self.store.encryption, key, &record)?;
-        match reading.progress {
-            Progress::Running => return Err(OperatorError::Running),
-            Progress::Completed(_) => return Err(OperatorError::HasResult),
-            Progress::Crashed | Progress::Spent { .. } => {}
+        let reading = self.store.read(key, &record).await?;
+        match reading.state() {
+            RunState::Running => return Err(OperatorError::Running),
+            RunState::Completed => return Err(OperatorError::HasResult),
+            _ => {}
         }
         // Its endpoint may have a longer `ttl` than this handle knows of.
         let left = match self.find(Query::of(key)).await {
             Err(error) if error.is_unsupported() => None,
             found => found?.map(|listed| listed.expires_in),
         };
-        let policy =
-            Policy { ttl: policy.ttl.max(left.unwrap_or_default()), lease: LEASE, ..policy };
-        let (stamp, encryption) = (reading.stamp.clone(), self.store.encryption.clone());
-        let mut attempt = Attempt::stamped(key.clone(), stamp.clone(), policy, encryption);
-        attempt.take_over_from(
-            stamp,
-            if reading.events.is_some() { Origin::Resume } else { Origin::Takeover },
-        );
-        Ok(Case { record, reading, attempt })
+        let found = reading.data;
+        let ttl = policy.ttl.max(left.filter(|left| !is_forever(*left)).unwrap_or(found.stamp.ttl));
+        // If this process dies, the record is as after a crash: its steps tell its state.
+        let stamp = Stamp { ttl, ..found.stamp.clone() };
+        let data = RecordData { state: RunState::Unfinished, cause: None, stamp, ..found.clone() };
+        let attempt = Attempt::writing(key.clone(), data, Policy { ttl, lease: LEASE, ..policy });
+        Ok(Case { record, attempt: Attempt { found: Some(found.into()), ..attempt } })
     }
 }
 
@@ -132,15 +127,13 @@ fn unsettled_step(
     text: &str,
     did_happen: bool,
 ) -> Result<StepName, OperatorError> {
-    let mut refusal = OperatorError::NoSuchStep;
-    for (name, outcome) in history.steps().iter().filter(|(name, _)| name.text() == text) {
-        refusal = match outcome {
-            StepOutcome::Finished(_) => OperatorError::HasResult,
-            StepOutcome::Unstorable(_) if !did_happen => OperatorError::Invalid {
-                reason: "the step did happen, and only its result could not be stored: give it one",
-            },
-            StepOutcome::InDoubt | StepOutcome::Unstorable(_) => return Ok(name.clone()),
-        };
+    let mut steps = Vec::from_iter(history.in_order().filter(|(name, _)| name.text() == text));
+    steps.sort_by_key(|(_, event)| (!event.leaves_doubt(), !matches!(event, Event::Settled(_))));
+    match steps.first().ok_or(OperatorError::NoSuchStep)? {
+        (_, Event::Unstorable(_)) if !did_happen => Err(OperatorError::Invalid {
+            reason: "the step did happen, and only its result could not be stored: give it one",
+        }),
+        (name, Event::Begun | Event::Unstorable(_) | Event::Settled(_)) => Ok((*name).clone()),
+        _ => Err(OperatorError::HasResult),
     }
-    Err(refusal)
 }
