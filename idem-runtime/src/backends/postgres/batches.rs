@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    calls::{Creation, Deletion, Reach, Renewal, Replacement},
+    calls::{Deletion, Reach, Renewal},
     connections::Lane,
     database::{Database, backoff_from_a_lock},
     rows::{self, Found, Row},
@@ -21,12 +21,11 @@ use crate::{
         batch::{Batcher, Executor, Pace},
         large::LARGE,
     },
-    store::{OwnerToken, StorageKey, StoreError, transaction::Completion},
+    store::{Claim, OwnerToken, StorageKey, StoreError, transaction::Completion},
 };
 
-/// `None` while the call's row is locked.
-type Reply<T> = Option<T>;
-type Replies<T> = Result<Vec<Reply<T>>, StoreError>;
+/// One for each call, which is `None` while its row is locked.
+pub(super) type Replies<T> = Result<Vec<Option<T>>, StoreError>;
 
 #[derive(Clone, Copy)]
 pub(super) enum Company {
@@ -34,7 +33,7 @@ pub(super) enum Company {
     Alone(Lane),
 }
 
-pub(super) trait Call: Clone + Send + Sync + 'static {
+pub(super) trait Batched: Clone + Send + Sync + 'static {
     type Output: Send + 'static;
     /// Planning and committing a batch cost far more than a turn of the tasks that are ready to run.
     const PACE: Pace = Pace { lanes: 2, backlog: 32, yields_first: true };
@@ -51,16 +50,16 @@ pub(super) trait Call: Clone + Send + Sync + 'static {
     ) -> impl Future<Output = Replies<Self::Output>> + Send;
 }
 
-pub(super) struct Batches<C: Call> {
+pub(super) struct Batches<C: Batched> {
     database: Arc<Database>,
     batcher: Batcher<Together<C>>,
 }
 
 struct Together<C>(Arc<Database>, std::marker::PhantomData<C>);
 
-impl<C: Call> Executor for Together<C> {
+impl<C: Batched> Executor for Together<C> {
     type Call = C;
-    type Reply = Reply<C::Output>;
+    type Reply = Option<C::Output>;
     const PACE: Pace = C::PACE;
     const MOST_CALLS: usize = C::MOST_CALLS;
 
@@ -73,7 +72,7 @@ impl<C: Call> Executor for Together<C> {
     }
 }
 
-impl<C: Call> Batches<C> {
+impl<C: Batched> Batches<C> {
     pub(super) fn new(database: &Arc<Database>) -> Self {
         let batcher = Batcher::new(Together(Arc::clone(database), std::marker::PhantomData));
         Self { database: Arc::clone(database), batcher }
@@ -119,7 +118,7 @@ async fn query(
     }
 }
 
-impl Call for Creation {
+impl Batched for Claim {
     /// The key's record, unless a racer has just inserted it or it has expired and is locked. One
     /// damaged record fails only its own claim.
     type Output = Result<Option<Found>, StoreError>;
@@ -161,7 +160,7 @@ impl Call for Creation {
 
 /// What a statement that skips locked rows did to one owner's record.
 #[derive(Clone, Copy)]
-enum Effect {
+pub(super) enum Effect {
     Changed,
     NotTheOwners,
     LeftInProgress,
@@ -171,7 +170,7 @@ enum Effect {
 type Holding<'a> = (&'a StorageKey, OwnerToken);
 
 /// Runs a statement that returns the records that it changed, and looks up the rest of `holdings`.
-async fn effects(
+pub(super) async fn effects(
     database: &Arc<Database>,
     company: Company,
     holdings: &[Holding<'_>],
@@ -186,7 +185,7 @@ async fn effects(
     Ok(holdings.iter().map_while(effect).collect())
 }
 
-async fn look_up(
+pub(super) async fn look_up(
     database: &Arc<Database>,
     company: Company,
     holdings: &[Holding<'_>],
@@ -206,7 +205,7 @@ async fn look_up(
     Ok(holdings.iter().map(effect).collect())
 }
 
-impl Call for Completion {
+impl Batched for Completion {
     type Output = bool;
 
     fn size(&self) -> usize {
@@ -225,29 +224,7 @@ impl Call for Completion {
     }
 }
 
-impl Call for Replacement {
-    type Output = bool;
-
-    fn size(&self) -> usize {
-        self.claim.data.len()
-    }
-
-    async fn run(database: &Arc<Database>, calls: &[Self], company: Company) -> Replies<bool> {
-        let new: Vec<_> = calls.iter().map(|call| (&call.claim.key, call.claim.owner)).collect();
-        let effects = effects(database, company, &new, || database.tables.replace(calls)).await?;
-        let is_missed = |effect: &Effect| matches!(effect, Effect::NotTheOwners);
-        let missed = calls.iter().zip(&effects).filter(|(_, effect)| is_missed(effect));
-        let previous: Vec<_> = missed.map(|(call, _)| (&call.claim.key, call.previous)).collect();
-        let mut previous = look_up(database, company, &previous).await?.into_iter();
-        let reply = |effect| match is_missed(effect) {
-            false => Some(true),
-            true => (!matches!(previous.next(), Some(Effect::LeftInProgress))).then_some(false),
-        };
-        Ok(effects.iter().map(reply).collect())
-    }
-}
-
-impl Call for Deletion {
+impl Batched for Deletion {
     type Output = bool;
 
     async fn run(database: &Arc<Database>, calls: &[Self], company: Company) -> Replies<bool> {
@@ -262,7 +239,7 @@ impl Call for Deletion {
     }
 }
 
-impl Call for Renewal {
+impl Batched for Renewal {
     type Output = bool;
     /// One at a time, so that a renewal never overtakes the call that ends its lease.
     const PACE: Pace = Pace { lanes: 1, backlog: usize::MAX, yields_first: true };

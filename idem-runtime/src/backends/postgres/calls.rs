@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
-
-use crate::store::{Claim, Departure, OwnerToken, StorageKey, transaction::Completion};
+use crate::{
+    model::record::is_forever,
+    store::{OwnerToken, StorageKey},
+};
 
 #[derive(Clone)]
 pub(super) struct Renewal {
@@ -14,34 +15,11 @@ pub(super) struct Renewal {
     pub(super) ttl: Duration,
 }
 
-/// A claim or an insert: a record to write if its key has none.
-#[derive(Clone)]
-pub(super) struct Creation {
-    pub(super) key: StorageKey,
-    pub(super) owner: OwnerToken,
-    pub(super) data: Bytes,
-    /// `None` for a record that is completed.
-    pub(super) lease: Option<Duration>,
-    pub(super) lifetime: Duration,
-    pub(super) departure: Departure,
-}
-
-impl From<Claim> for Creation {
-    fn from(Claim { key, owner, data, lease, ttl, departure }: Claim) -> Self {
-        Self { key, owner, data, lease: Some(lease), lifetime: lease + ttl, departure }
+impl Renewal {
+    /// How long its row is needed. A record that never expires needs it only for its lease.
+    pub(super) fn lifetime(&self) -> Duration {
+        if is_forever(self.ttl) { self.lease } else { self.lease + self.ttl }
     }
-}
-
-impl From<Completion> for Creation {
-    fn from(Completion { key, owner, data, ttl }: Completion) -> Self {
-        Self { key, owner, data, lease: None, lifetime: ttl, departure: Departure::default() }
-    }
-}
-
-#[derive(Clone)]
-pub(super) struct Replacement {
-    pub(super) claim: Claim,
-    pub(super) previous: OwnerToken,
 }
 
 #[derive(Clone)]

@@ -2,8 +2,8 @@
 
 use std::{
     sync::{
-        Arc, Mutex, OnceLock,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -12,13 +12,14 @@ use super::{
     connections::{Connections, Lane},
     connector::Connector,
     identity::Identity,
-    rows::{self, Row},
+    rows::Row,
+    setup::{Login, Setup},
     sql::Sql,
     tables::Tables,
     trouble::Trouble,
 };
 use crate::{
-    backends::sweep,
+    backends::{IfMissing, sweep},
     store::StoreError,
     support::{
         alarm::{Alarm, Chore, Tick},
@@ -36,6 +37,9 @@ const BATCH_ROW_WAIT: Duration = Duration::from_millis(20);
 /// A call that is alone pauses without its connection, and tries again.
 const LONE_ROW_WAIT: Duration = Duration::from_millis(1);
 
+/// Looking for steps without a record reads all steps, so it is done in one sweep of so many.
+const SWEEPS_PER_SEARCH: u32 = 6;
+
 pub(super) struct Database {
     pub(super) connections: Arc<Connections>,
     pub(super) tables: Tables,
@@ -45,16 +49,9 @@ pub(super) struct Database {
     preparing: tokio::sync::Mutex<()>,
     /// Searches take turns, which leaves their lane a connection for large results.
     searching: tokio::sync::Mutex<()>,
-    /// Set once the tables have been seen.
-    has_had_tables: OnceLock<()>,
+    sweeps: AtomicU32,
     login: Mutex<Option<Arc<Login>>>,
     alarm: Alarm,
-}
-
-/// The settings under which the store's tables are in reach, as SQL literals.
-pub(super) struct Login {
-    pub(super) role: String,
-    pub(super) search_path: String,
 }
 
 impl Database {
@@ -68,7 +65,7 @@ impl Database {
             may_create: AtomicBool::new(true),
             preparing: tokio::sync::Mutex::default(),
             searching: tokio::sync::Mutex::default(),
-            has_had_tables: OnceLock::new(),
+            sweeps: AtomicU32::new(0),
             login: Mutex::default(),
             alarm: Alarm::new(),
         }
@@ -98,30 +95,17 @@ impl Database {
     }
 
     async fn set_up(&self) -> Result<Arc<Login>, StoreError> {
-        let send = async |sql: String| {
-            self.connections.send(Lane::Ordinary, BULK_TIME_LIMIT, || sql.clone()).await
+        let setup = Setup {
+            connections: &self.connections,
+            tables: &self.tables,
+            if_missing: if self.may_create.load(SeqCst) {
+                IfMissing::Create
+            } else {
+                IfMissing::Fail
+            },
+            has_had_tables: lock(&self.login).is_some(),
         };
-        let rows = send(self.tables.inspect()).await?;
-        let row = rows.first().ok_or_else(StoreError::unreadable)?;
-        if rows::is_true(row, "is_missing")? {
-            if !self.may_create.load(SeqCst) {
-                return Err(StoreError::new(
-                    "it is not there: check the URL's database and its `idem_table`, start the service once, or run what `idem schema` prints",
-                ));
-            }
-            if self.has_had_tables.get().is_some() {
-                tracing::error!(
-                    table = self.tables.records,
-                    "a table was dropped, and the requests that it recorded can run again; creating it anew"
-                );
-            }
-            send(self.tables.create()).await?;
-        }
-        self.has_had_tables.get_or_init(|| ());
-        Ok(Arc::new(Login {
-            role: rows::text(row, "role")?.to_owned(),
-            search_path: rows::text(row, "search_path")?.to_owned(),
-        }))
+        setup.run().await.map(Arc::new)
     }
 
     /// One try for several calls. It fails soon if it has to wait for a row.
@@ -215,6 +199,15 @@ impl Chore for Database {
             let sql = || format!("SET LOCAL lock_timeout = 100; {}", self.tables.sweep());
             Ok(self.send(Lane::Bulk, BULK_TIME_LIMIT, sql).await?.len() as u64)
         };
+        if self.sweeps.fetch_add(1, SeqCst).is_multiple_of(SWEEPS_PER_SEARCH) {
+            let sql = || format!("SET LOCAL lock_timeout = 100; {}", self.tables.sweep_steps());
+            if let Ok(Err(error)) =
+                tokio::time::timeout(SEARCH_TIME_LIMIT, self.send(Lane::Bulk, BULK_TIME_LIMIT, sql))
+                    .await
+            {
+                tracing::warn!(%error, "cannot sweep steps");
+            }
+        }
         sweep::sweep(&self.alarm, delete_batch).await
     }
 }

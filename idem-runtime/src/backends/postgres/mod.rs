@@ -13,15 +13,24 @@ mod loan;
 mod operator;
 mod rows;
 mod scout;
+mod setup;
 mod sql;
 mod sqlx_client;
 mod statements;
+mod steps;
 mod tables;
 mod tag;
 pub(crate) mod transaction;
 mod trouble;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use sqlx::{
@@ -31,22 +40,22 @@ use sqlx::{
 use url::Url;
 
 use self::{
-    batches::Batches,
-    calls::{Creation, Deletion, Reach, Renewal, Replacement},
+    batches::{Batches, Company, Effect},
+    calls::{Deletion, Reach, Renewal},
     connections::Lane,
     connector::Connector,
     database::Database,
     rows::Found,
-    statements::{Data, OldTransaction},
+    statements::{Data, Holder, OldTransaction},
     tables::Tables,
     trouble::Trouble,
 };
-use super::{IfMissing, dial, large::LargeReads, series};
+use super::{IfMissing, dial, large::LargeReads};
 use crate::store::{
-    Claim, Claimed, Finding, OwnerToken, Page, Query, Record, RecordState, StorageKey, Store,
-    StoreError,
+    Claim, Claimed, Finding, OwnerToken, Page, Query, Record, RecordState, StepRange, StorageKey,
+    Store, StoreError,
     postgres_client::{Connect, Pool},
-    transaction::Completion,
+    transaction::{Completion, StepEntry},
 };
 
 const TABLE_PARAMETER: &str = "idem_table";
@@ -55,7 +64,7 @@ const SEVERAL_HOSTS: &str =
 
 /// Keeps records in Postgres, where a handler's [`Tx`](crate::Tx) can commit together with them.
 ///
-/// It creates its two tables on first use and sweeps expired rows by itself. Claims and renewals
+/// It creates its tables on first use and sweeps expired rows by itself. Claims and renewals
 /// go over up to eight connections of its own, so that a pool full of handlers cannot starve them.
 /// It works behind a transaction pooler such as PgBouncer. Cheap to clone.
 ///
@@ -70,24 +79,27 @@ pub struct PostgresStore<P = PgPool> {
 
 struct Inner {
     database: Arc<Database>,
-    creations: Batches<Creation>,
-    replacements: Batches<Replacement>,
+    claims: Batches<Claim>,
+    steps: Batches<StepEntry>,
     renewals: Batches<Renewal>,
     completions: Batches<Completion>,
     deletions: Batches<Deletion>,
     large_reads: LargeReads,
+    /// The role has been refused that, so a run that fails does not ask again.
+    cannot_end_sessions: AtomicBool,
 }
 
 impl Inner {
     fn new(connector: Connector, tables: Tables) -> Arc<Self> {
         let database = Arc::new(Database::new(connector, tables));
         Arc::new(Self {
-            creations: Batches::new(&database),
-            replacements: Batches::new(&database),
+            claims: Batches::new(&database),
+            steps: Batches::new(&database),
             renewals: Batches::new(&database),
             completions: Batches::new(&database),
             deletions: Batches::new(&database),
             large_reads: LargeReads::default(),
+            cannot_end_sessions: false.into(),
             database,
         })
     }
@@ -219,14 +231,36 @@ impl<P: Pool> PostgresStore<P> {
         }
     }
 
+    async fn seize(
+        &self,
+        claim: &Claim,
+        previous: OwnerToken,
+        from: Holder,
+    ) -> Result<bool, StoreError> {
+        let leaving = || self.try_take_over(claim, previous, from, OldTransaction::Leave);
+        if from == Holder::Any && self.inner.cannot_end_sessions.load(Relaxed) {
+            return leaving().await;
+        }
+        match self.try_take_over(claim, previous, from, OldTransaction::End).await {
+            Err(error) if Trouble::behind(&error) == Some(Trouble::NotAllowed) => {
+                let has_won = leaving().await?;
+                self.inner.cannot_end_sessions.store(true, Relaxed);
+                tracing::warn!(record = %claim.key.logged(), %error, "cannot end the old holder's transaction, so any locks that it has will stay until it ends");
+                Ok(has_won)
+            }
+            answer => answer,
+        }
+    }
+
     async fn try_take_over(
         &self,
         claim: &Claim,
         previous: OwnerToken,
+        from: Holder,
         old_transaction: OldTransaction,
     ) -> Result<bool, StoreError> {
         let statements = || match claim.departure.depart() {
-            true => self.tables().take_over(claim, previous, old_transaction),
+            true => self.tables().take_over(claim, previous, from, old_transaction),
             false => String::new(),
         };
         let has_won =
@@ -264,7 +298,7 @@ fn parse_url(
 impl<P: Pool> Store for PostgresStore<P> {
     async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
         claim.departure.queue();
-        let Some(found) = self.inner.creations.call(claim.clone().into()).await?? else {
+        let Some(found) = self.inner.claims.call(claim.clone()).await?? else {
             return Ok(Claimed::Contended);
         };
         if matches!(found, Found::Large { state: RecordState::Completed, .. }) {
@@ -283,14 +317,7 @@ impl<P: Pool> Store for PostgresStore<P> {
 
     async fn take_over(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
         claim.departure.queue();
-        match self.try_take_over(claim, previous, OldTransaction::End).await {
-            Err(error) if Trouble::behind(&error) == Some(Trouble::NotAllowed) => {
-                let has_won = self.try_take_over(claim, previous, OldTransaction::Leave).await?;
-                tracing::warn!(record = %claim.key.logged(), %error, "cannot end the old holder's transaction, so any locks that it has will stay until it ends");
-                Ok(has_won)
-            }
-            answer => answer,
-        }
+        self.seize(claim, previous, Holder::WhoseLeaseHasEnded).await
     }
 
     async fn renew(
@@ -328,44 +355,45 @@ impl<P: Pool> Store for PostgresStore<P> {
         }
     }
 
-    async fn insert(
+    async fn replace(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
+        let (database, mut backoff) = (&self.inner.database, database::backoff_from_a_lock());
+        while !self.seize(claim, previous, Holder::Any).await? {
+            // If it is still the holder's, its row was only locked.
+            match batches::look_up(
+                database,
+                Company::Alone(Lane::Ordinary),
+                &[(&claim.key, previous)],
+            )
+            .await?[..]
+            {
+                [Effect::LeftInProgress] => tokio::time::sleep(backoff.pause()).await,
+                _ => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+
+    fn keeps_steps(&self) -> bool {
+        true
+    }
+
+    async fn append_step(
         &self,
         key: &StorageKey,
         owner: OwnerToken,
+        place: u32,
         data: Bytes,
-        ttl: Duration,
     ) -> Result<bool, StoreError> {
-        let creation = Creation::from(Completion { key: key.clone(), owner, data, ttl });
-        let mut backoff = database::backoff_from_a_lock();
-        loop {
-            match self.inner.creations.call(creation.clone()).await?? {
-                Some(
-                    Found::Whole(Record { owner: found, .. }) | Found::Large { owner: found, .. },
-                ) => return Ok(found == owner),
-                None => tokio::time::sleep(backoff.pause()).await,
-            }
-        }
+        self.inner.steps.call(StepEntry { key: key.clone(), owner, place, data }).await
     }
 
-    async fn replace(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
-        self.inner.replacements.call(Replacement { claim: claim.clone(), previous }).await
-    }
-
-    async fn get_series(&self, first: &StorageKey) -> Result<Vec<Record>, StoreError> {
-        let rows = self
-            .inner
-            .database
-            .query_alone(Lane::Ordinary, || self.tables().get_series(first))
-            .await?;
-        let found =
-            series::unbroken(first, &rows, |row| rows::text(row, "key").ok()).map(rows::found);
-        let (found, mut key, mut records) = (Vec::from_iter(found), first.clone(), Vec::new());
-        for found in found {
-            let Some(record) = self.whole(&key, found?).await? else { break };
-            records.push(record);
-            key = key.next();
-        }
-        Ok(records)
+    async fn read_steps(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        range: StepRange,
+    ) -> Result<Option<Vec<Bytes>>, StoreError> {
+        steps::read(&self.inner.database, key, owner, range).await
     }
 
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{
     PostgresStore,
     rows::{self, Found, Row},
+    tables::Tables,
 };
 use crate::backends::listing::sql;
 use crate::store::{Finding, Listed, Page, Query, StoreError, postgres_client::Pool};
@@ -21,11 +22,11 @@ impl<P: Pool> PostgresStore<P> {
     }
 
     pub(super) async fn findings(&self) -> Result<Vec<Finding>, StoreError> {
-        let tables = [&self.tables().records, &self.tables().leases];
+        let tables = self.tables();
         let rows = self.inner.database.query_for_operator(&facts(tables), true).await?;
         let row = rows.first().ok_or_else(StoreError::unreadable)?;
         let (fact, holds) = (|name| rows::text(row, name), |name| rows::is_true(row, name));
-        let (role, both) = (fact("role")?, format!("{}, {}", tables[0], tables[1]));
+        let (role, all) = (fact("role")?, [&*tables.records, &tables.leases, &tables.steps]);
         let mut findings = Vec::new();
 
         findings.push(match (holds("is_standby")?, fact("transaction_read_only")?) {
@@ -44,11 +45,11 @@ impl<P: Pool> PostgresStore<P> {
             }
         });
         findings.push(match fact("missing_privileges")? {
-            "" => Finding::ok("privileges", format!("{role} may read and write both tables")),
+            "" => Finding::ok("privileges", format!("{role} may read and write the tables")),
             missing => Finding::error(
                 "privileges",
                 format!("{role} lacks {missing}"),
-                format!("GRANT {} ON {both} TO {role}", PRIVILEGES.join(", ")),
+                format!("GRANT {} ON {} TO {role}", PRIVILEGES.join(", "), all.join(", ")),
             ),
         });
         if !holds("may_end_sessions")? {
@@ -73,10 +74,7 @@ impl<P: Pool> PostgresStore<P> {
             findings.push(Finding::warning(
                 "durability",
                 "a table is unlogged, so a crash or a failover empties it",
-                format!(
-                    "ALTER TABLE {} SET LOGGED; ALTER TABLE {} SET LOGGED",
-                    tables[0], tables[1]
-                ),
+                all.map(|table| format!("ALTER TABLE {table} SET LOGGED")).join("; "),
             ));
         }
         if findings.len() == before {
@@ -89,12 +87,12 @@ impl<P: Pool> PostgresStore<P> {
                 "name a standby in `synchronous_standby_names`",
             ));
         }
-        findings.push(match holds("has_expiry_indexes")? {
-            true => Finding::ok("indexes", "both tables are indexed by expiry"),
+        findings.push(match holds("has_indexes")? {
+            true => Finding::ok("indexes", "the tables have their indexes"),
             false => Finding::warning(
                 "indexes",
-                "a table has no index on `expires_at`, so every sweep reads all of it",
-                "run the `CREATE INDEX` statements that `idem schema` prints, with CONCURRENTLY",
+                "an index is missing or invalid, so sweeps or counts read a whole table",
+                "drop any that is invalid, and run the `CREATE INDEX` statements that `idem schema` prints, with CONCURRENTLY",
             ),
         });
         Ok(findings)
@@ -112,7 +110,8 @@ fn listed(row: &Row) -> Result<Option<Listed>, StoreError> {
     Ok(Some(Listed::new(key, record, Duration::from_micros(micros.unsigned_abs()))))
 }
 
-fn facts([records, leases]: [&String; 2]) -> String {
+fn facts(all @ Tables { records, leases, steps, .. }: &Tables) -> String {
+    let has_indexes = all.has_indexes();
     let settings = [
         "fsync",
         "full_page_writes",
@@ -123,7 +122,7 @@ fn facts([records, leases]: [&String; 2]) -> String {
     ];
     let settings = settings.map(|name| format!("current_setting('{name}') AS {name}")).join(", ");
     let (tables, privileges) =
-        (format!("ARRAY['{records}', '{leases}']::regclass[]"), PRIVILEGES.join(","));
+        (format!("ARRAY['{records}', '{leases}', '{steps}']::regclass[]"), PRIVILEGES.join(","));
     format!(
         "SELECT {settings}, quote_ident(current_user) AS role, pg_is_in_recovery() AS is_standby, \
            (SELECT coalesce(string_agg(p || ' on ' || t::text, ', '), '') \
@@ -132,7 +131,6 @@ fn facts([records, leases]: [&String; 2]) -> String {
              AND has_function_privilege(session_user, oid, 'EXECUTE')) AS may_end_sessions, \
            EXISTS (SELECT FROM pg_class WHERE oid = ANY({tables}) AND relpersistence = 'u') AS is_unlogged, \
            EXISTS (SELECT FROM pg_stat_replication) AS has_standbys, \
-           (SELECT count(DISTINCT indrelid) = 2 FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0] \
-            WHERE indrelid = ANY({tables}) AND indisvalid AND attname = 'expires_at') AS has_expiry_indexes"
+           {has_indexes} AS has_indexes"
     )
 }

@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::{
-    calls::{Creation, Deletion, Reach, Renewal, Replacement},
+    calls::{Deletion, Reach, Renewal},
     sql::Sql,
     tables::Tables,
     tag::Tag,
@@ -23,7 +23,11 @@ use crate::{
         listing::sql::{self, Dialect},
         sweep,
     },
-    store::{Claim, OwnerToken, Query, StorageKey, StoreError, transaction::Completion},
+    model::RunState,
+    store::{
+        Claim, OwnerToken, Query, StepRange, StorageKey, StoreError,
+        transaction::{Completion, StepEntry},
+    },
     support::binary::Hex,
 };
 
@@ -35,6 +39,13 @@ const MICROSECOND: &str = "interval '1 microsecond'";
 pub(super) enum Data {
     UnlessLarge,
     Always,
+}
+
+/// From whom a record may be taken.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Holder {
+    WhoseLeaseHasEnded,
+    Any,
 }
 
 /// What a takeover does about the transaction of the holder before it.
@@ -98,9 +109,10 @@ impl Tables {
     /// transaction waits `for_a_row` at most.
     pub(super) fn enter(&self, for_a_row: Duration) -> String {
         format!(
-            "LOCK TABLE {}, {} IN ROW EXCLUSIVE MODE; SET LOCAL lock_timeout = {}",
+            "LOCK TABLE {}, {}, {} IN ROW EXCLUSIVE MODE; SET LOCAL lock_timeout = {}",
             self.records,
             self.leases,
+            self.steps,
             for_a_row.as_millis()
         )
     }
@@ -114,22 +126,74 @@ impl Tables {
         )
     }
 
-    /// Returns the records in the series from `first` on, in order and with any gaps.
-    pub(super) fn get_series(&self, first: &StorageKey) -> String {
+    /// Returns each step's `place` and `data`, or one row of nulls if the record has none there.
+    pub(super) fn read_steps(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        range: StepRange,
+        data: Data,
+    ) -> String {
+        let of_record = format!("FROM {} WHERE key = r.key", self.steps);
+        let most = if matches!(data, Data::Always) { i64::MAX as usize } else { LARGE };
+        let steps = match range {
+            StepRange::Last => format!(
+                "SELECT place, substr(data, 1, {}) AS data {of_record} ORDER BY place DESC LIMIT 1",
+                StepRange::HEAD
+            ),
+            StepRange::From(first) => format!(
+                "SELECT place, CASE WHEN total < {most} THEN data END AS data FROM (\
+                   SELECT place, data, sum(octet_length(data)) OVER () AS total, \
+                     sum(octet_length(data)) OVER (ORDER BY place) - octet_length(data) AS before \
+                   {of_record} AND place >= {first}) sized WHERE before < {}",
+                StepRange::PAGE
+            ),
+        };
         format!(
-            "SELECT {} FROM {} r WHERE r.key BETWEEN '{first}' AND '{}' AND {} ORDER BY r.key",
-            self.columns(Data::UnlessLarge),
+            "SELECT s.place, encode(s.data, 'hex') AS data FROM {} r LEFT JOIN LATERAL ({steps}) s ON true \
+             WHERE {} AND r.lease_ends_at IS NOT NULL ORDER BY s.place",
             self.records,
-            first.at_place(u32::MAX),
-            self.is_live()
+            self.is_owners(key, owner)
+        )
+    }
+
+    /// Returns the `key` and `owner` of each record that it has appended to. The share lock keeps a
+    /// takeover out until this has committed, and does not disturb a handler's open transaction.
+    pub(super) fn append(&self, steps: &[StepEntry]) -> Sql {
+        let arguments = [
+            list(steps.iter().map(|step| &step.key)),
+            list(steps.iter().map(|step| step.owner)),
+            list(steps.iter().map(|step| step.place)),
+            list(steps.iter().map(|step| Hex(&step.data))),
+        ];
+        let statement = format!(
+            "WITH held AS (\
+               SELECT c.* FROM unnest($1::text[], $2::text[], $3::int8[], $4::text[]) c (key, owner, place, data), \
+               LATERAL (SELECT FROM {} r WHERE {} AND r.lease_ends_at IS NOT NULL LIMIT 1 FOR SHARE SKIP LOCKED) r), \
+             written AS (\
+               INSERT INTO {} (key, place, data) SELECT DISTINCT ON (key, place) key, place, decode(data, 'hex') FROM held \
+               ON CONFLICT (key, place) DO UPDATE SET data = excluded.data) \
+             SELECT key, owner FROM held",
+            self.records,
+            self.is_callers(),
+            self.steps
+        );
+        Sql::new(statement, arguments)
+    }
+
+    /// Also deletes the steps of each record whose `key` the statement returns, and returns its rows.
+    fn with_their_steps(&self, statement: &str) -> String {
+        format!(
+            "WITH ended AS ({statement}), steps AS (DELETE FROM {} WHERE key = ANY(ARRAY(SELECT key FROM ended))) \
+             SELECT * FROM ended",
+            self.steps
         )
     }
 
     /// Returns a page of records, also expired ones, each with its `micros_left`. Compiling the
     /// query would take longer than running it.
     pub(super) fn list(&self, query: &Query) -> Result<String, StoreError> {
-        const DIALECT: Dialect =
-            Dialect { matches: ("LIKE", "%"), byte: |byte| bytes(Hex(&[byte])) };
+        const DIALECT: Dialect = Dialect { matches: ("LIKE", "%"), bytes: |data| bytes(Hex(data)) };
         Ok(format!(
             "SET LOCAL jit = off; SET LOCAL enable_sort = {}; \
              SELECT r.key, encode(r.owner, 'hex') AS owner, {} AS lease_has_ended, encode(substr(r.data, 1, {}), 'hex') AS data, \
@@ -165,29 +229,28 @@ impl Tables {
     /// It looks before it inserts, because even `DO NOTHING` waits for a row that is being updated.
     /// It still waits for one that is being inserted, which no statement can skip. It inserts in
     /// key order, so that two batches cannot deadlock. `LIMIT` keeps the planner on the index.
-    pub(super) fn claim(&self, claims: &[&Creation]) -> Sql {
+    pub(super) fn claim(&self, claims: &[&Claim]) -> Sql {
         let arguments = [
             list(claims.iter().map(|claim| &claim.key)),
             list(claims.iter().map(|claim| claim.owner)),
             list(claims.iter().map(|claim| Hex(&claim.data))),
-            micros(claims.iter().map(|claim| claim.lease.unwrap_or_default())),
-            micros(claims.iter().map(|claim| claim.lifetime)),
-            list(claims.iter().map(|claim| claim.lease.is_some())),
+            micros(claims.iter().map(|claim| claim.lease)),
+            micros(claims.iter().map(|claim| claim.lease + claim.ttl)),
+            list(claims.iter().map(|claim| claim.state.is_open())),
         ];
         let (records, is_live) = (&self.records, self.is_live());
         let columns = self.columns(Data::UnlessLarge);
         let statement = format!(
             "WITH c AS (\
                SELECT * FROM unnest($1::text[], $2::text[], $3::text[], $4::int8[], $5::int8[], $6::bool[]) \
-                 c (new_key, new_owner, new_data, lease, lifetime, is_running) \
+                 c (new_key, new_owner, new_data, lease, lifetime, is_open) \
                LEFT JOIN LATERAL (SELECT {columns}, {is_live} AS is_live FROM {records} r WHERE r.key = c.new_key LIMIT 1) found ON true), \
              won AS (\
-               INSERT INTO {records} (key, owner, data, lease_ends_at, expires_at) \
+               INSERT INTO {records} (key, owner, data, lease_ends_at, expires_at, due_at) \
                SELECT new_key, decode(new_owner, 'hex'), decode(new_data, 'hex'), \
-                 CASE WHEN is_running THEN {NOW} + lease * {MICROSECOND} END, {NOW} + lifetime * {MICROSECOND} \
+                 {NOW} + lease * {MICROSECOND}, {NOW} + lifetime * {MICROSECOND}, CASE WHEN is_open THEN 'infinity'::timestamptz END \
                FROM c WHERE key IS NULL ORDER BY new_key COLLATE \"C\" \
-               ON CONFLICT DO NOTHING RETURNING key, encode(owner, 'hex'), \
-                 CASE WHEN lease_ends_at IS NOT NULL THEN false END, \
+               ON CONFLICT DO NOTHING RETURNING key, encode(owner, 'hex'), false, \
                  CASE WHEN octet_length(data) < {LARGE} THEN encode(data, 'hex') END, true) \
              SELECT key, owner, lease_has_ended, data, is_live FROM c WHERE key IS NOT NULL \
              UNION ALL SELECT * FROM won"
@@ -196,17 +259,18 @@ impl Tables {
     }
 
     /// Deletes those of these keys' records that have expired.
-    pub(super) fn clear(&self, claims: &[&Creation]) -> String {
-        self.delete_expired(&format!("key = ANY({})", texts(claims.iter().map(|claim| &claim.key))))
+    pub(super) fn clear(&self, claims: &[&Claim]) -> String {
+        let keys = texts(claims.iter().map(|claim| &claim.key));
+        self.delete_expired(&format!("key = ANY({keys})")) + " WHERE false"
     }
 
     /// Locking first spares a row that was just reclaimed.
     fn delete_expired(&self, among: &str) -> String {
         let (records, is_live, batch) = (&self.records, self.is_live(), sweep::BATCH);
-        format!(
+        self.with_their_steps(&format!(
             "DELETE FROM {records} WHERE key = ANY(ARRAY(SELECT key FROM {records} r \
-             WHERE {among} AND NOT {is_live} LIMIT {batch} FOR UPDATE SKIP LOCKED))"
-        )
+             WHERE {among} AND NOT {is_live} LIMIT {batch} FOR UPDATE SKIP LOCKED)) RETURNING key"
+        ))
     }
 
     /// Returns the `key` and `owner` of each record that it has completed.
@@ -225,31 +289,7 @@ impl Tables {
             self.is_callers(),
             self.can_lock("$1::text[]")
         );
-        Sql::new(statement, arguments)
-    }
-
-    /// Returns the `key` and the new `owner` of each record that it has replaced.
-    pub(super) fn replace(&self, calls: &[Replacement]) -> Sql {
-        let claims = || calls.iter().map(|call| &call.claim);
-        let arguments = [
-            list(claims().map(|claim| &claim.key)),
-            list(calls.iter().map(|call| call.previous)),
-            list(claims().map(|claim| claim.owner)),
-            list(claims().map(|claim| Hex(&claim.data))),
-            micros(claims().map(|claim| claim.lease)),
-            micros(claims().map(|claim| claim.lease + claim.ttl)),
-        ];
-        let statement = format!(
-            "UPDATE {} r SET owner = decode(c.new_owner, 'hex'), data = decode(c.data, 'hex'), \
-               lease_ends_at = {NOW} + c.lease * {MICROSECOND}, expires_at = {NOW} + c.lifetime * {MICROSECOND} \
-             FROM unnest($1::text[], $2::text[], $3::text[], $4::text[], $5::int8[], $6::int8[]) \
-               c (key, owner, new_owner, data, lease, lifetime) \
-             WHERE {} AND r.lease_ends_at IS NOT NULL AND {} RETURNING c.key, c.new_owner AS owner",
-            self.records,
-            self.is_callers(),
-            self.can_lock("$1::text[]")
-        );
-        Sql::new(statement, arguments)
+        Sql::new(self.with_their_steps(&statement), arguments)
     }
 
     /// Returns the `key` and `owner` of each record that it has deleted.
@@ -266,7 +306,7 @@ impl Tables {
             self.is_callers(),
             self.can_lock("$1::text[]")
         );
-        Sql::new(statement, arguments)
+        Sql::new(self.with_their_steps(&statement), arguments)
     }
 
     /// Returns each `key` and `owner` that has its record, and whether that `is_completed`.
@@ -290,12 +330,13 @@ impl Tables {
         &self,
         claim: &Claim,
         previous: OwnerToken,
+        from: Holder,
         old_transaction: OldTransaction,
     ) -> String {
         let (records, is_previous) = (&self.records, self.is_owners(&claim.key, previous));
-        let take_over = format!(
+        let mut take_over = format!(
             "{note_lock}; \
-             UPDATE {records} r SET owner = {owner}, data = {data}, lease_ends_at = {lease_end}, expires_at = {expiry} \
+             UPDATE {records} r SET owner = {owner}, data = {data}, lease_ends_at = {lease_end}, expires_at = {expiry}, due_at = {due} \
              WHERE {is_previous} AND {has_ended} AND current_setting('idem.has_lock')::bool; \
              {note_win}; SELECT true WHERE current_setting('idem.has_won')::bool",
             note_lock = note_whether(
@@ -313,15 +354,22 @@ impl Tables {
             data = bytes(Hex(&claim.data)),
             lease_end = from_now(claim.lease),
             expiry = from_now(claim.lease + claim.ttl),
-            has_ended = self.lease_has_ended(),
+            due = if claim.state.is_open() { "'infinity'" } else { "NULL" },
+            has_ended = match from {
+                Holder::WhoseLeaseHasEnded => self.lease_has_ended(),
+                Holder::Any => "r.lease_ends_at IS NOT NULL".to_owned(),
+            },
         );
+        if claim.state == RunState::Free {
+            let (steps, key) = (&self.steps, &claim.key);
+            write!(take_over, "; DELETE FROM {steps} WHERE key = '{key}' AND current_setting('idem.has_won')::bool").ok();
+        }
         match old_transaction {
             OldTransaction::Leave => take_over,
             OldTransaction::End => format!(
                 "{take_over}; SET LOCAL ROLE NONE; SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
-                 WHERE application_name IN ('{}', '{}') AND current_setting('idem.has_won')::bool",
-                Tag::of_transaction(previous),
-                Tag::of_transaction(previous.unmarked())
+                 WHERE application_name = '{}' AND current_setting('idem.has_won')::bool",
+                Tag::of_transaction(previous)
             ),
         }
     }
@@ -334,30 +382,31 @@ impl Tables {
     pub(super) fn renew(&self, renewals: &[&Renewal]) -> String {
         let (records, is_callers) = (&self.records, self.is_callers());
         let record = format!(
-            "SELECT true FROM {records} r WHERE {is_callers} AND r.lease_ends_at IS NOT NULL"
+            "SELECT r.lease_ends_at FROM {records} r WHERE {is_callers} AND r.lease_ends_at IS NOT NULL"
         );
         format!(
-            "WITH held AS (SELECT c.*, ({record} FOR SHARE SKIP LOCKED) AS is_locked FROM {} WHERE ({record})), \
+            "WITH held AS (SELECT c.*, ({record} FOR SHARE SKIP LOCKED) AS is_locked, ({record}) AS first_end FROM {} WHERE ({record}) IS NOT NULL), \
              written AS ({} RETURNING owner) \
              SELECT held.owner, is_locked IS NOT NULL AND written.owner IS NOT NULL AS is_certain \
              FROM held LEFT JOIN written ON written.owner = decode(held.owner, 'hex')",
             renewal_rows(renewals),
-            self.write_leases("held c")
+            self.write_leases("held c", "c.first_end")
         )
     }
 
     /// Writes the leases without a look at their records, for when that table is locked. The lease
     /// of an owner that has no record means nothing.
     pub(super) fn renew_unchecked(&self, renewals: &[&Renewal]) -> String {
-        self.write_leases(&renewal_rows(renewals))
+        self.write_leases(&renewal_rows(renewals), "NULL")
     }
 
-    fn write_leases(&self, renewals: &str) -> String {
+    /// A row stays until `first_end`, the end of the lease in its record, which would otherwise count again.
+    fn write_leases(&self, renewals: &str, first_end: &str) -> String {
         let leases = &self.leases;
         let lease = format!("SELECT true FROM {leases} l WHERE l.owner = decode(c.owner, 'hex')");
         format!(
             "INSERT INTO {leases} (owner, lease_ends_at, expires_at) \
-             SELECT decode(c.owner, 'hex'), {NOW} + c.lease * {MICROSECOND}, {NOW} + c.lifetime * {MICROSECOND} \
+             SELECT decode(c.owner, 'hex'), {NOW} + c.lease * {MICROSECOND}, greatest({NOW} + c.lifetime * {MICROSECOND}, {first_end}) \
              FROM {renewals} WHERE coalesce(({lease} FOR UPDATE SKIP LOCKED), ({lease}) IS NULL) \
              ON CONFLICT (owner) DO UPDATE SET lease_ends_at = excluded.lease_ends_at, expires_at = excluded.expires_at"
         )
@@ -367,9 +416,19 @@ impl Tables {
     pub(super) fn sweep(&self) -> String {
         let (leases, batch) = (&self.leases, sweep::BATCH);
         format!(
-            "{} RETURNING true; DELETE FROM {leases} WHERE owner = ANY(ARRAY(SELECT owner FROM {leases} \
+            "{}; DELETE FROM {leases} WHERE owner = ANY(ARRAY(SELECT owner FROM {leases} \
              WHERE expires_at <= now() LIMIT {batch} FOR UPDATE SKIP LOCKED)) RETURNING true",
             self.delete_expired("expires_at <= now()")
+        )
+    }
+
+    /// Deletes the steps whose record has ended without them: in a SERIALIZABLE transaction, or at
+    /// the hands of an earlier release. One snapshot has both tables, so no new run's are among them.
+    pub(super) fn sweep_steps(&self) -> String {
+        let (records, steps) = (&self.records, &self.steps);
+        format!(
+            "SET LOCAL jit = off; DELETE FROM {steps} WHERE ctid = ANY(ARRAY(SELECT ctid FROM {steps} s WHERE \
+               (SELECT true FROM {records} r WHERE r.key = s.key AND r.lease_ends_at IS NOT NULL) IS NULL FOR UPDATE OF s SKIP LOCKED))"
         )
     }
 }
@@ -380,7 +439,7 @@ fn renewal_rows(renewals: &[&Renewal]) -> String {
         texts(renewals.iter().map(|renewal| &renewal.key)),
         texts(renewals.iter().map(|renewal| renewal.owner)),
         durations(renewals.iter().map(|renewal| renewal.lease)),
-        durations(renewals.iter().map(|renewal| renewal.lease + renewal.ttl)),
+        durations(renewals.iter().map(|renewal| renewal.lifetime())),
     )
 }
 

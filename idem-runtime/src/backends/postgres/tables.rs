@@ -3,6 +3,9 @@
 use super::PostgresStore;
 use crate::store::StoreError;
 
+const CREATE_INDEX: &str = "CREATE INDEX";
+const INDEXES: [&str; 3] = ["expiry", "open", "leases_expiry"];
+
 /// The quoted names of the store's tables.
 ///
 /// Renewals go to a table of their own. Written to the record, they would make its completion fail
@@ -10,6 +13,9 @@ use crate::store::StoreError;
 pub(super) struct Tables {
     pub(super) records: String,
     pub(super) leases: String,
+    pub(super) steps: String,
+    /// Empty, or quoted and with its dot.
+    schema: String,
     /// The records table's name, without schema or quotes.
     stem: String,
 }
@@ -41,7 +47,9 @@ impl Tables {
         Self {
             records: format!("{schema}\"{table}\""),
             leases: format!("{schema}\"{table}_leases\""),
+            steps: format!("{schema}\"{table}_steps\""),
             stem: table.to_owned(),
+            schema,
         }
     }
 
@@ -49,21 +57,50 @@ impl Tables {
         include_str!("schema.sql")
             .replace("{records}", &self.records)
             .replace("{leases}", &self.leases)
+            .replace("{steps}", &self.steps)
             .replace("{stem}", &self.stem)
     }
 
-    /// Returns whether a table `is_missing`, and the session's `role` and `search_path` as literals.
-    pub(super) fn inspect(&self) -> String {
+    pub(super) fn schema_without_indexes(&self) -> String {
+        self.schema().split_inclusive('\n').filter(|line| !line.starts_with(CREATE_INDEX)).collect()
+    }
+
+    /// Each must be sent by itself.
+    pub(super) fn concurrent_indexes(&self) -> Vec<String> {
+        let concurrently = |line: &str| {
+            Some(format!("{CREATE_INDEX} CONCURRENTLY{}", line.strip_prefix(CREATE_INDEX)?))
+        };
+        self.schema().lines().filter_map(concurrently).collect()
+    }
+
+    /// Whether every index of the schema is there, and usable.
+    pub(super) fn has_indexes(&self) -> String {
+        let (schema, stem) = (&self.schema, &self.stem);
+        let names = INDEXES.map(|name| format!("to_regclass('{schema}\"{stem}_{name}\"')"));
         format!(
-            "SELECT to_regclass('{}') IS NULL OR to_regclass('{}') IS NULL AS is_missing, \
-               quote_literal(current_setting('role')) AS role, \
+            "(SELECT count(*) = {} FROM pg_index WHERE indisvalid AND indexrelid IN ({}))",
+            names.len(),
+            names.join(", ")
+        )
+    }
+
+    /// Returns what `Setup` goes by. The session's `role` and `search_path` are literals.
+    pub(super) fn inspect(&self) -> String {
+        let Self { records, leases, steps, .. } = self;
+        format!(
+            "SELECT current_setting('server_version_num') AS version, to_regclass('{records}') IS NOT NULL AS has_records, \
+               to_regclass('{leases}') IS NOT NULL AND to_regclass('{steps}') IS NOT NULL AND EXISTS \
+                 (SELECT FROM pg_attribute WHERE attrelid = to_regclass('{records}') AND attname = 'due_at') AS is_whole, \
+               EXISTS (SELECT FROM unnest('{{SELECT,INSERT,UPDATE,DELETE}}'::text[]) p \
+                 WHERE has_table_privilege(to_regclass('{records}'), p) AND NOT has_table_privilege(to_regclass('{steps}'), p)) AS is_shut_out_of_steps, \
+               {} AS has_indexes, quote_ident(current_user) AS user, quote_literal(current_setting('role')) AS role, \
                quote_literal(current_setting('search_path')) AS search_path",
-            self.records, self.leases
+            self.has_indexes()
         )
     }
 
     /// `IF NOT EXISTS` alone fails when two instances run it at once.
-    pub(super) fn create(&self) -> String {
-        format!("SELECT pg_advisory_xact_lock(hashtext('idem tables')); {}", self.schema())
+    pub(super) fn create(&self, statements: &str) -> String {
+        format!("SELECT pg_advisory_xact_lock(hashtext('idem tables')); {statements}")
     }
 }

@@ -7,15 +7,17 @@ use futures_util::future::BoxFuture;
 
 use super::{
     PostgresStore,
-    database::{Database, Login},
+    database::Database,
     loan::{LIFT_GUARD, Loan},
+    setup::Login,
     statements::from_now,
+    tables::Tables,
     tag::Tag,
 };
 use crate::store::{
     OwnerToken, StorageKey, StoreError, TxSettings,
     postgres_client::{Pool, Session},
-    transaction::{Commit, Completion, Fence, FencedWrite, Lender, OpenTransaction},
+    transaction::{Commit, Completion, Fence, FencedWrite, Lender, OpenTransaction, StepEntry},
 };
 
 /// Fails once the transaction is aborted, or the handler has ended it.
@@ -67,7 +69,7 @@ impl<P: Pool> PostgresTransaction<P> {
         };
         let login = self.database.prepare().await?;
         session.execute(&become_the_store(&login, fence.store_timeout)).await.map_err(refused)?;
-        let (sql, parameters) = fenced(&self.database.tables.records, write, fence.lease);
+        let (sql, parameters) = fenced(&self.database.tables, write, fence.lease);
         let parameters = Vec::from_iter(parameters.iter().map(|parameter| &parameter[..]));
         Ok(session.fetch_bool(&sql, &parameters).await.map_err(StoreError::new)? == Some(true))
     }
@@ -94,7 +96,11 @@ fn become_the_store(login: &Login, store_timeout: Duration) -> String {
 ///
 /// From here on the row is locked and no handler code runs, so a session that then stays idle for a
 /// lease is frozen, and the server ends it. The handler's settings come back for deferred triggers.
-fn fenced(records: &str, write: FencedWrite, lease: Duration) -> (String, Vec<Bytes>) {
+fn fenced(
+    Tables { records, steps, .. }: &Tables,
+    write: FencedWrite,
+    lease: Duration,
+) -> (String, Vec<Bytes>) {
     const RESTORE: &str = "set_config('role', current_setting('idem.role'), true), \
         set_config('search_path', current_setting('idem.search_path'), true)";
     let change_own = |changes: &str| {
@@ -109,29 +115,33 @@ fn fenced(records: &str, write: FencedWrite, lease: Duration) -> (String, Vec<By
     };
     let key = |key: StorageKey| Bytes::from(key.to_string());
     let token = |owner: OwnerToken| Bytes::copy_from_slice(&owner.to_bytes());
+    let complete = |Completion { key: own, owner, data, ttl }| {
+        let changes = format!("data = $3, lease_ends_at = NULL, expires_at = {}", from_now(ttl));
+        (change_own(&changes), vec![key(own), token(owner), data])
+    };
     match write {
-        FencedWrite::Complete(Completion { key: own, owner, data, ttl }) => {
-            let changes =
-                format!("data = $3, lease_ends_at = NULL, expires_at = {}", from_now(ttl));
-            (format!("{}, {RESTORE}", change_own(&changes)), vec![key(own), token(owner), data])
+        FencedWrite::Complete(completion) => {
+            let (sql, parameters) = complete(completion);
+            (format!("{sql}, {RESTORE}"), parameters)
         }
-        FencedWrite::Replace { claim, previous } => {
-            let (lease_end, expiry) = (from_now(claim.lease), from_now(claim.lease + claim.ttl));
-            let changes = format!(
-                "data = $3, owner = $4, lease_ends_at = {lease_end}, expires_at = {expiry}"
-            );
-            let parameters = vec![key(claim.key), token(previous), claim.data, token(claim.owner)];
-            (format!("{}, {RESTORE}", change_own(&changes)), parameters)
-        }
-        FencedWrite::Insert { record, under } => {
+        // Under SERIALIZABLE, finding the steps would be such a read. The sweep deletes them then.
+        FencedWrite::CompleteWithSteps(completion) => {
+            let (sql, parameters) = complete(completion);
             let sql = format!(
-                "WITH own AS ({}) INSERT INTO {records} (key, owner, data, lease_ends_at, expires_at) \
-                 SELECT convert_from($4, 'UTF8'), $2, $3, NULL, {} FROM own WHERE has_won \
-                 ON CONFLICT DO NOTHING RETURNING true AS has_won, {RESTORE}",
-                change_own("owner = r.owner"),
-                from_now(record.ttl)
+                "WITH own AS ({sql}), ended AS (DELETE FROM {steps} WHERE key = convert_from($1, 'UTF8') \
+                   AND (SELECT has_won FROM own) AND current_setting('transaction_isolation') <> 'serializable' RETURNING true) \
+                 SELECT has_won, {RESTORE} FROM own, (SELECT count(*) FROM ended) ended"
             );
-            (sql, vec![key(under), token(record.owner), record.data, key(record.key)])
+            (sql, parameters)
+        }
+        FencedWrite::Append(StepEntry { key: own, owner, place, data }) => {
+            let sql = format!(
+                "WITH own AS ({}) INSERT INTO {steps} (key, place, data) \
+                 SELECT convert_from($1, 'UTF8'), convert_from($4, 'UTF8')::int8, $3 FROM own WHERE has_won \
+                 ON CONFLICT (key, place) DO UPDATE SET data = excluded.data RETURNING true AS has_won, {RESTORE}",
+                change_own("owner = r.owner")
+            );
+            (sql, vec![key(own), token(owner), data, place.to_string().into()])
         }
     }
 }

@@ -23,7 +23,7 @@ impl Trouble {
         match (code, code.get(..2)) {
             ("55P03" | "40P01" | "40001", _) => Self::Locked,
             ("57014", _) => Self::Slow,
-            ("42P01", _) => Self::MissingTable,
+            ("42P01" | "42703", _) => Self::MissingTable,
             ("42501" | "42883" | "0A000", _) => Self::NotAllowed,
             (_, Some("22" | "23" | "54" | "P0" | "XX")) => Self::BadRow,
             _ => Self::Connection,
