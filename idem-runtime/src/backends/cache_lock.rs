@@ -5,12 +5,15 @@ use std::{fmt, sync::Arc, time::Duration};
 use bytes::Bytes;
 use tokio::sync::{Mutex, MutexGuard};
 
-use crate::store::{
-    Claim, Claimed, OwnerToken, Record, RecordState, StorageKey, Store, StoreError,
+use crate::{
+    model::{RunState, record::FOREVER},
+    store::{
+        Claim, Claimed, OwnerToken, Record, RecordState, StepRange, StorageKey, Store, StoreError,
+    },
 };
 
-/// How long the lock is held for a step that is not a run.
-const STEP: Duration = Duration::from_secs(10);
+/// How long the lock is held for a change that is not a run.
+const BRIEFLY: Duration = Duration::from_secs(10);
 
 /// Bytes under text keys, with expiry. Half of a [`CacheLockStore`].
 ///
@@ -87,6 +90,10 @@ impl Names {
     fn of(key: &StorageKey) -> Self {
         Self { result: key.to_string(), claim: format!("{key}:claim"), lock: format!("{key}:lock") }
     }
+
+    fn step(&self, place: u32) -> String {
+        format!("{}:step:{place}", self.result)
+    }
 }
 
 impl<C: Cache, L: Lock> CacheLockStore<C, L> {
@@ -125,6 +132,54 @@ impl<C: Cache, L: Lock> CacheLockStore<C, L> {
 
     async fn write_claim(&self, names: &Names, claim: &Claim) -> Result<(), StoreError> {
         self.write(&names.claim, claim.owner, &claim.data, claim.lease + claim.ttl).await
+    }
+
+    /// The steps from `first` on, until there are `most_bytes` of them.
+    async fn steps(
+        &self,
+        names: &Names,
+        first: u32,
+        most_bytes: usize,
+    ) -> Result<Vec<Bytes>, StoreError> {
+        let (mut steps, mut bytes) = (Vec::new(), 0);
+        while bytes < most_bytes
+            && let Some(step) = self.cache.get(&names.step(first + steps.len() as u32)).await?
+        {
+            bytes += step.len();
+            steps.push(step);
+        }
+        Ok(steps)
+    }
+
+    /// The last one first, so that a removal which is cut off leaves no gap to hide any.
+    async fn remove_steps(&self, names: &Names) -> Result<(), StoreError> {
+        for place in (0..self.steps(names, 0, usize::MAX).await?.len() as u32).rev() {
+            self.cache.remove(&names.step(place)).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives the record to `claim`. Its steps outlive it at every point in between.
+    async fn hand_over(&self, names: &Names, claim: &Claim) -> Result<(), StoreError> {
+        let lifetime = claim.lease + claim.ttl;
+        if claim.state == RunState::Free {
+            self.write_claim(names, claim).await?;
+            return self.remove_steps(names).await;
+        }
+        let is_shortened = lifetime < FOREVER;
+        if is_shortened {
+            self.write_claim(names, claim).await?;
+        }
+        for (step, place) in self.steps(names, 0, usize::MAX).await?.into_iter().zip(0..) {
+            self.cache.set(&names.step(place), step, lifetime).await?;
+        }
+        if is_shortened { Ok(()) } else { self.write_claim(names, claim).await }
+    }
+
+    async fn is_held(&self, names: &Names, owner: OwnerToken) -> Result<bool, StoreError> {
+        let record = self.look(names, RecordState::Leased).await?;
+        Ok(record
+            .is_some_and(|record| record.owner == owner && record.state != RecordState::Completed))
     }
 
     async fn unlock(&self, names: &Names, owner: OwnerToken) {
@@ -170,7 +225,10 @@ impl<C: Cache, L: Lock> Store for CacheLockStore<C, L> {
                 .map_or(Claimed::Contended, Claimed::Taken));
         }
         match self.look(&names, RecordState::LeaseEnded).await? {
-            None => self.write_claim(&names, claim).await.map(|()| Claimed::Won),
+            None => {
+                self.remove_steps(&names).await?;
+                self.write_claim(&names, claim).await.map(|()| Claimed::Won)
+            }
             Some(record)
                 if record.owner == claim.owner && record.state != RecordState::Completed =>
             {
@@ -193,9 +251,7 @@ impl<C: Cache, L: Lock> Store for CacheLockStore<C, L> {
             .await?
             .filter(|r| r.state != RecordState::Completed);
         match in_progress.map(|record| record.owner) {
-            Some(owner) if owner == previous => {
-                self.write_claim(&names, claim).await.map(|()| true)
-            }
+            Some(owner) if owner == previous => self.hand_over(&names, claim).await.map(|()| true),
             // A repeated call must not give up the lease that the first one won.
             Some(owner) if owner == claim.owner => Ok(false),
             _ => {
@@ -214,7 +270,7 @@ impl<C: Cache, L: Lock> Store for CacheLockStore<C, L> {
     ) -> Result<bool, StoreError> {
         let (names, _turn) = (Names::of(key), self.turn(owner).await);
         let Some(record) =
-            self.lock_own(&names, owner, if lease.is_zero() { STEP } else { lease }).await?
+            self.lock_own(&names, owner, if lease.is_zero() { BRIEFLY } else { lease }).await?
         else {
             return Ok(false);
         };
@@ -236,19 +292,21 @@ impl<C: Cache, L: Lock> Store for CacheLockStore<C, L> {
         ttl: Duration,
     ) -> Result<bool, StoreError> {
         let (names, _turn) = (Names::of(key), self.turn(owner).await);
-        let Some(record) = self.lock_own(&names, owner, STEP).await? else { return Ok(false) };
+        let Some(record) = self.lock_own(&names, owner, BRIEFLY).await? else { return Ok(false) };
         if record.state != RecordState::Completed {
             self.write(&names.result, owner, &data, ttl).await?;
         }
         self.cache.remove(&names.claim).await?;
+        self.remove_steps(&names).await?;
         self.unlock(&names, owner).await;
         Ok(true)
     }
 
     async fn release(&self, key: &StorageKey, owner: OwnerToken) -> Result<(), StoreError> {
         let (names, _turn) = (Names::of(key), self.turn(owner).await);
-        if self.lock_own(&names, owner, STEP).await?.is_some() {
+        if self.lock_own(&names, owner, BRIEFLY).await?.is_some() {
             self.cache.remove(&names.claim).await?;
+            self.remove_steps(&names).await?;
             self.unlock(&names, owner).await;
         }
         Ok(())
@@ -260,7 +318,7 @@ impl<C: Cache, L: Lock> Store for CacheLockStore<C, L> {
         let visitor = OwnerToken::random();
         let is_in_progress =
             record.as_ref().is_some_and(|record| record.state != RecordState::Completed);
-        if !is_in_progress || !self.lock.try_lock(&names.lock, visitor, STEP).await? {
+        if !is_in_progress || !self.lock.try_lock(&names.lock, visitor, BRIEFLY).await? {
             return Ok(record);
         }
         let record = self.look(&names, RecordState::LeaseEnded).await;
@@ -270,12 +328,48 @@ impl<C: Cache, L: Lock> Store for CacheLockStore<C, L> {
 
     async fn forget(&self, key: &StorageKey, owner: OwnerToken) -> Result<bool, StoreError> {
         let (names, _turn) = (Names::of(key), self.turn(owner).await);
-        if self.lock_own(&names, owner, STEP).await?.is_none() {
+        if self.lock_own(&names, owner, BRIEFLY).await?.is_none() {
             return Ok(false);
         }
         self.cache.remove(&names.claim).await?;
         self.cache.remove(&names.result).await?;
+        self.remove_steps(&names).await?;
         self.unlock(&names, owner).await;
         Ok(true)
+    }
+
+    fn keeps_steps(&self) -> bool {
+        true
+    }
+
+    /// Taking the lock would change the lease. So it looks again afterwards: if the record is still
+    /// its owner's then, any successor reads the step.
+    async fn append_step(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        place: u32,
+        data: Bytes,
+    ) -> Result<bool, StoreError> {
+        let (names, _turn) = (Names::of(key), self.turn(owner).await);
+        if !self.is_held(&names, owner).await? {
+            return Ok(false);
+        }
+        self.cache.set(&names.step(place), data, FOREVER).await?;
+        self.is_held(&names, owner).await
+    }
+
+    async fn read_steps(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        range: StepRange,
+    ) -> Result<Option<Vec<Bytes>>, StoreError> {
+        let names = Names::of(key);
+        let steps = match range {
+            StepRange::From(first) => self.steps(&names, first, StepRange::PAGE).await?,
+            StepRange::Last => Vec::from_iter(self.steps(&names, 0, usize::MAX).await?.pop()),
+        };
+        Ok(self.is_held(&names, owner).await?.then_some(steps))
     }
 }

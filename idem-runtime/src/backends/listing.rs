@@ -17,24 +17,25 @@ pub(super) fn key_pattern(query: &Query, any: &str) -> String {
 pub(super) mod sql {
     use super::key_pattern;
     use crate::{
-        model::{StorageKey, record},
-        store::{Among, Listed, Page, Query, StoreError},
+        model::{RunState, StorageKey, earlier, record},
+        store::{Listed, Page, Query, StoreError},
     };
 
     /// How one database spells what a listing needs.
     pub(in crate::backends) struct Dialect {
         /// The operator that compares with a pattern, and its wildcard.
         pub(in crate::backends) matches: (&'static str, &'static str),
-        pub(in crate::backends) byte: fn(u8) -> String,
+        pub(in crate::backends) bytes: fn(&[u8]) -> String,
     }
 
     /// Whether to read the whole table in its own order, which is quicker than the keys' where few
     /// records are wanted. If a first page turns out full, the rest follow the keys.
     pub(in crate::backends) fn is_search(query: &Query) -> bool {
         let is_narrow = query.prefix.is_some() && query.scope.is_some();
-        let is_rare =
-            query.among != Among::All || query.scope.is_some() || query.identity.is_some();
-        is_rare && !is_narrow && query.cursor.is_none()
+        let is_rare = matches!(query.state, Some(RunState::Spent | RunState::Failed))
+            || query.scope.is_some()
+            || query.identity.is_some();
+        is_rare && !is_narrow && query.cursor.is_none() && !query.wants_only_open()
     }
 
     /// What follows `FROM table` in the query for a page. Keys and prefixes hold no quote.
@@ -42,10 +43,14 @@ pub(super) mod sql {
         query: &Query,
         dialect: &Dialect,
     ) -> Result<String, StoreError> {
-        let mut conditions = vec![match query.among {
-            Among::All => "true".to_owned(),
-            Among::InProgress => "lease_ends_at IS NOT NULL".to_owned(),
-            Among::Spent => is_spent(dialect),
+        let mut conditions = vec![match query.state {
+            // As the partial index has it.
+            _ if query.wants_only_open() => {
+                "lease_ends_at IS NOT NULL AND due_at IS NOT NULL".to_owned()
+            }
+            Some(RunState::Failed) => "lease_ends_at IS NOT NULL AND due_at IS NULL".to_owned(),
+            Some(RunState::Spent) => may_be_spent(dialect),
+            _ => "true".to_owned(),
         }];
         if query.prefix.is_some() || query.scope.is_some() || query.identity.is_some() {
             let (matches, any) = dialect.matches;
@@ -73,16 +78,14 @@ pub(super) mod sql {
         cursor.parse::<StorageKey>().is_ok()
     }
 
-    /// As [`record::is_spent`], without fetching any large result. SQL counts from 1.
-    fn is_spent(Dialect { byte, .. }: &Dialect) -> String {
-        let (length_at, [plain, encrypted]) =
-            (record::REPLAY_SCOPE_AT + 1, record::SPENT_ENDINGS.map(byte));
+    /// It fetches no large result.
+    fn may_be_spent(Dialect { bytes, .. }: &Dialect) -> String {
+        let completed = record::state_byte(RunState::Completed);
+        let [plain, encrypted] =
+            [0, record::ENCRYPTED_STATE].map(|mark| bytes(&[record::VERSION, completed | mark]));
         format!(
-            "CASE WHEN length(data) <= {} THEN substr(data, CASE WHEN substr(data, {length_at}, 1) = {} THEN {} ELSE {} END, 1) IN ({plain}, {encrypted}) END",
-            record::LARGEST_SPENT,
-            byte(0),
-            length_at + 1,
-            length_at + 1 + size_of::<record::ReplayScopeDigest>(),
+            "CASE WHEN length(data) <= {} THEN substr(data, 1, 2) NOT IN ({plain}, {encrypted}) END",
+            earlier::LARGEST_SPENT
         )
     }
 

@@ -15,8 +15,6 @@ pub(crate) mod memory;
 pub(crate) mod postgres;
 #[cfg(feature = "redis-base")]
 pub(crate) mod redis;
-#[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]
-mod series;
 #[cfg(feature = "sqlite-base")]
 pub(crate) mod sqlite;
 #[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]

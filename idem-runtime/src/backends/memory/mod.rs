@@ -17,8 +17,8 @@ use bytes::Bytes;
 use self::{entry::Entry, shard::Shard};
 use crate::{
     store::{
-        Claim, Claimed, Finding, OwnerToken, Page, Query, Record, RecordState, StorageKey, Store,
-        StoreError,
+        Claim, Claimed, Finding, OwnerToken, Page, Query, Record, RecordState, StepRange,
+        StorageKey, Store, StoreError,
     },
     support::{
         alarm::{Alarm, Chore, Tick},
@@ -89,7 +89,8 @@ impl MemoryStore {
             }
             let entry = Entry::claimed(claim, now);
             (self.bytes_used() + entry.size() <= self.0.byte_limit).then(|| {
-                shard.put(entry);
+                shard.remove_steps(&claim.key.identity);
+                shard.hand_to(claim, entry);
                 Claimed::Won
             })
         })
@@ -155,7 +156,7 @@ impl Store for MemoryStore {
             let is_free =
                 shard.state_for(&claim.key, previous, now) == Some(RecordState::LeaseEnded);
             if is_free {
-                shard.put(Entry::claimed(claim, now));
+                shard.hand_to(claim, Entry::claimed(claim, now));
             }
             is_free
         }))
@@ -185,6 +186,7 @@ impl Store for MemoryStore {
         Ok(self.update(key, |shard, now| {
             let state = shard.state_for(key, owner, now);
             if state.is_some_and(|state| state != RecordState::Completed) {
+                shard.close(&key.identity);
                 shard.put(Entry::completed(key, owner, &data, now.plus(ttl)));
             }
             state.is_some()
@@ -204,26 +206,44 @@ impl Store for MemoryStore {
         Ok(self.update(key, |shard, now| shard.live(key, now).map(|entry| entry.record(now))))
     }
 
-    async fn insert(
+    fn keeps_steps(&self) -> bool {
+        true
+    }
+
+    async fn append_step(
         &self,
         key: &StorageKey,
         owner: OwnerToken,
+        place: u32,
         data: Bytes,
-        ttl: Duration,
     ) -> Result<bool, StoreError> {
         Ok(self.update(key, |shard, now| {
-            if let Some(entry) = shard.live(key, now) {
-                return entry.owner() == owner;
+            let is_held = shard.live(key, now).is_some_and(|entry| entry.is_held_by(owner));
+            if is_held {
+                shard.put_step(key, place, data);
             }
-            shard.put(Entry::completed(key, owner, &data, now.plus(ttl)));
-            true
+            is_held
+        }))
+    }
+
+    async fn read_steps(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        range: StepRange,
+    ) -> Result<Option<Vec<Bytes>>, StoreError> {
+        Ok(self.update(key, |shard, now| {
+            shard
+                .live(key, now)
+                .is_some_and(|entry| entry.is_held_by(owner))
+                .then(|| shard.steps(key, range))
         }))
     }
 
     async fn replace(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
         Ok(self.update(&claim.key, |shard, now| {
             if shard.live(&claim.key, now).is_some_and(|entry| entry.is_held_by(previous)) {
-                shard.put(Entry::claimed(claim, now));
+                shard.hand_to(claim, Entry::claimed(claim, now));
             }
             shard.state_for(&claim.key, claim.owner, now).is_some()
         }))

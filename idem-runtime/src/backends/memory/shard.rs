@@ -1,15 +1,22 @@
 //! The records behind one lock.
 
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use bytes::Bytes;
 use hashbrown::HashTable;
 
 use super::entry::Entry;
 use crate::{
-    store::{Listed, OwnerToken, Query, RecordState, StorageKey},
+    model::RunState,
+    store::{Claim, Listed, OwnerToken, Query, RecordState, StepRange, StorageKey},
     support::{alarm::Tick, binary::Digest},
 };
 
 pub(super) struct Shard {
     entries: HashTable<Entry>,
+    /// The identities of the entries whose operations have yet to end.
+    open: HashSet<Digest>,
+    steps: HashMap<Digest, BTreeMap<u32, Bytes>>,
     bytes: usize,
     /// No entry expires before this.
     next_expiry: Tick,
@@ -20,6 +27,8 @@ impl Shard {
     pub(super) fn new() -> Self {
         Self {
             entries: HashTable::new(),
+            open: HashSet::new(),
+            steps: HashMap::new(),
             bytes: 0,
             next_expiry: Tick::NEVER,
             seed: rand::random::<u64>() | 1,
@@ -35,9 +44,11 @@ impl Shard {
     }
 
     pub(super) fn live(&self, key: &StorageKey, now: Tick) -> Option<&Entry> {
-        self.entries
-            .find(hash(self.seed, &key.identity), |entry| entry.identity() == key.identity)
-            .filter(|entry| entry.expires > now)
+        self.find(&key.identity).filter(|entry| entry.expires > now)
+    }
+
+    fn find(&self, identity: &Digest) -> Option<&Entry> {
+        self.entries.find(hash(self.seed, identity), |entry| entry.identity() == *identity)
     }
 
     /// The state of the key's record, if it is `owner`'s.
@@ -63,7 +74,15 @@ impl Shard {
                 && Some(entry.identity()) > after
                 && query.wants(&entry.key(), entry.state(now), entry.data())
         };
-        let mut wanted: Vec<_> = self.entries.iter().filter(is_wanted).collect();
+        let mut wanted: Vec<_> = match query.wants_only_open() {
+            true => self
+                .open
+                .iter()
+                .filter_map(|identity| self.find(identity))
+                .filter(is_wanted)
+                .collect(),
+            false => self.entries.iter().filter(is_wanted).collect(),
+        };
         wanted.sort_unstable_by_key(|entry| entry.identity());
         wanted.iter().take(room).map(|entry| entry.listed(now)).collect()
     }
@@ -81,7 +100,50 @@ impl Shard {
         }
     }
 
+    /// Puts the entry that was made from `claim`.
+    pub(super) fn hand_to(&mut self, claim: &Claim, entry: Entry) {
+        match claim.state {
+            RunState::Free => self.close(&claim.key.identity),
+            state if state.is_open() => _ = self.open.insert(claim.key.identity),
+            _ => _ = self.open.remove(&claim.key.identity),
+        }
+        self.put(entry);
+    }
+
+    /// The operation has ended.
+    pub(super) fn close(&mut self, identity: &Digest) {
+        self.open.remove(identity);
+        self.remove_steps(identity);
+    }
+
+    pub(super) fn remove_steps(&mut self, identity: &Digest) {
+        if !self.steps.is_empty() {
+            self.bytes -= self
+                .steps
+                .remove(identity)
+                .unwrap_or_default()
+                .values()
+                .map(step_size)
+                .sum::<usize>();
+        }
+    }
+
+    pub(super) fn put_step(&mut self, key: &StorageKey, place: u32, data: Bytes) {
+        self.bytes += step_size(&data);
+        let before = self.steps.entry(key.identity).or_default().insert(place, data);
+        self.bytes -= before.as_ref().map_or(0, step_size);
+    }
+
+    pub(super) fn steps(&self, key: &StorageKey, range: StepRange) -> Vec<Bytes> {
+        let Some(steps) = self.steps.get(&key.identity) else { return Vec::new() };
+        match range {
+            StepRange::From(first) => steps.range(first..).map(|(_, step)| step.clone()).collect(),
+            StepRange::Last => steps.values().next_back().cloned().into_iter().collect(),
+        }
+    }
+
     pub(super) fn remove(&mut self, key: &StorageKey) {
+        self.close(&key.identity);
         let is_it = |entry: &Entry| entry.identity() == key.identity;
         if let Ok(found) = self.entries.find_entry(hash(self.seed, &key.identity), is_it) {
             self.bytes -= found.remove().0.size();
@@ -93,15 +155,19 @@ impl Shard {
             return;
         }
         self.next_expiry = Tick::NEVER;
+        let mut in_progress = Vec::new();
         self.entries.retain(|entry| {
             let is_live = entry.expires > now;
             if is_live {
                 self.next_expiry = self.next_expiry.min(entry.expires);
             } else {
                 self.bytes -= entry.size();
+                in_progress
+                    .extend((entry.state(now) != RecordState::Completed).then(|| entry.identity()));
             }
             is_live
         });
+        in_progress.iter().for_each(|identity| self.close(identity));
         if self.entries.len() < self.entries.capacity() / 4 {
             let seed = self.seed;
             self.entries.shrink_to_fit(|entry| hash(seed, &entry.identity()));
@@ -109,11 +175,14 @@ impl Shard {
     }
 }
 
+/// With its slot in the map, and the allocator's header.
+fn step_size(step: &Bytes) -> usize {
+    step.len() + 64
+}
+
 /// The identity is a hash already. The secret seed keeps a client from aiming keys at one bucket.
 fn hash(seed: u64, identity: &Digest) -> u64 {
-    // The keys of a series differ only at their end.
-    let word = |at: usize| u64::from_be_bytes(std::array::from_fn(|index| identity[at + index]));
-    let word = word(8) ^ word(24);
+    let word = u64::from_be_bytes(std::array::from_fn(|index| identity[8 + index]));
     let product = u128::from(word) * u128::from(seed);
     (product >> 64) as u64 ^ product as u64
 }

@@ -1,20 +1,20 @@
-//! Lists records with `SCAN`, one server after another.
+//! Lists records: open ones from their index, and others with `SCAN`, one server after another.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use redis::RedisResult;
 
 use super::{
-    RedisStore, Way,
+    RedisStore, Way, index,
     primaries::{Primaries, Primary},
     script::{self, Action},
 };
 use crate::{
     backends::listing::key_pattern,
-    store::{Among, Listed, Page, Query, StorageKey, StoreError},
+    store::{Listed, Page, Query, StorageKey, StoreError},
 };
 
 /// They queue with requests' calls, so few at a time.
-const READS_AT_ONCE: usize = 64;
+pub(super) const READS_AT_ONCE: usize = 64;
 
 /// A cursor of `SCAN` means nothing to another process, which would skip keys without an error.
 #[derive(Clone, Copy)]
@@ -51,12 +51,27 @@ impl RedisStore {
         }
     }
 
-    /// The last page is empty. It shows that the servers also outlasted what the caller did with
-    /// the one before, since a restart can bring deleted records back.
     pub(super) async fn page(&self, query: &Query) -> Result<Page, StoreError> {
         if let Some(key) = query.only_key() {
             return Ok(Page::new(self.peek_all(vec![key], query).await?, None));
         }
+        let from = query.cursor.as_deref().map(|cursor| cursor.strip_prefix(index::CURSOR));
+        if query.wants_only_open()
+            && from != Some(None)
+            && let Some(page) = self.open_page(query, from.flatten()).await?
+        {
+            return Ok(page);
+        }
+        let page = self.scanned_page(query).await?;
+        if query.wants_only_open() && query.key_start().is_empty() && query.scope.is_none() {
+            self.note_scanned(query, &page).await?;
+        }
+        Ok(page)
+    }
+
+    /// The last page is empty. It shows that the servers also outlasted what the caller did with
+    /// the one before, since a restart can bring deleted records back.
+    async fn scanned_page(&self, query: &Query) -> Result<Page, StoreError> {
         let (primaries, cursor) = self.resume(query).await?;
         let page = match primaries.servers.get(cursor.server) {
             Some(server) => {
@@ -97,14 +112,14 @@ impl RedisStore {
         keys: Vec<StorageKey>,
         query: &Query,
     ) -> Result<Vec<Listed>, StoreError> {
-        let only_in_progress = query.among == Among::InProgress;
+        let only_in_progress = query.wants_only_open();
         let reads = keys.into_iter().map(|key| self.peek(key, only_in_progress));
         let found: Vec<_> =
             stream::iter(Vec::from_iter(reads)).buffered(READS_AT_ONCE).try_collect().await?;
         Ok(found.into_iter().flatten().collect())
     }
 
-    async fn peek(
+    pub(super) async fn peek(
         &self,
         key: StorageKey,
         only_in_progress: bool,

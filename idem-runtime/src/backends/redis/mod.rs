@@ -4,6 +4,7 @@ mod connection;
 mod destination;
 mod doctor;
 mod fitness;
+mod index;
 mod inspection;
 mod link;
 mod listing;
@@ -20,6 +21,7 @@ mod url;
 use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::future::join;
 use redis::{
     Client, RedisResult, Value, aio::ConnectionLike, cluster::ClusterClient,
     sentinel::SentinelClient,
@@ -35,9 +37,12 @@ use self::{
     url::{Target, Url},
 };
 use super::{IfMissing, dial, large::LargeReads};
-use crate::store::{
-    Claim, Claimed, Finding, OwnerToken, Page, Query, Record, RecordState, StorageKey, Store,
-    StoreError,
+use crate::{
+    model::record::is_forever,
+    store::{
+        Claim, Claimed, Finding, OwnerToken, Page, Query, Record, RecordState, StepRange,
+        StorageKey, Store, StoreError,
+    },
 };
 
 /// Keeps records in Redis or Valkey: one server, a Cluster, or a primary that Sentinel watches.
@@ -164,7 +169,11 @@ impl RedisStore {
     }
 
     async fn send(&self, key: &StorageKey, action: Action) -> Result<Value, StoreError> {
-        let call = KeyCall { key: key.clone(), action, is_asking: false };
+        self.send_to(script::Target::Record(key.clone()), action).await
+    }
+
+    async fn send_to(&self, key: script::Target, action: Action) -> Result<Value, StoreError> {
+        let call = KeyCall { key, action, is_asking: false };
         let reply = match &self.0.way {
             Way::Routed(router) => router.call(call).await,
             Way::Direct(server) => server.call(call).await,
@@ -190,10 +199,34 @@ impl RedisStore {
         };
         self.0.large_reads.read(key, owner, fetch).await
     }
-}
 
-impl Store for RedisStore {
-    async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
+    /// Makes a change that ends `owner`'s hold on an open record, if it goes through.
+    async fn ends(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        action: Action,
+    ) -> Result<bool, StoreError> {
+        let is_done = self.does(key, action).await?;
+        if is_done {
+            self.unindex_later(key, owner);
+        }
+        Ok(is_done)
+    }
+
+    async fn hand_over(
+        &self,
+        claim: &Claim,
+        previous: OwnerToken,
+        action: Action,
+    ) -> Result<bool, StoreError> {
+        match self.index(claim).await {
+            Err(error) if is_forever(claim.ttl) => Err(error),
+            _ => self.ends(&claim.key, previous, action).await,
+        }
+    }
+
+    async fn claim_record(&self, claim: &Claim) -> Result<Claimed, StoreError> {
         let lease = Lease::queued(claim);
         let reply = match self.call(&claim.key, Action::QuickClaim(lease.clone())).await? {
             ScriptReply::NotDone => Box::pin(self.call(&claim.key, Action::Claim(lease))).await?,
@@ -208,9 +241,31 @@ impl Store for RedisStore {
             ScriptReply::NotDone => Claimed::Contended,
         })
     }
+}
+
+impl Store for RedisStore {
+    /// A record that never expires must be in the index before it has an effect. Both leave together.
+    async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
+        if !is_forever(claim.ttl) {
+            let claimed = self.claim_record(claim).await?;
+            if !matches!(&claimed, Claimed::Taken(record) if record.owner != claim.owner) {
+                self.index_later(claim);
+            }
+            return Ok(claimed);
+        }
+        let (indexed, claimed) = Box::pin(join(self.index(claim), self.claim_record(claim))).await;
+        match claimed? {
+            Claimed::Taken(record) if record.owner != claim.owner => {
+                self.unindex_later(&claim.key, claim.owner);
+                Ok(Claimed::Taken(record))
+            }
+            claimed => indexed.map(|()| claimed),
+        }
+    }
 
     async fn take_over(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
-        self.does(&claim.key, Action::TakeOver { lease: Lease::queued(claim), previous }).await
+        self.hand_over(claim, previous, Action::TakeOver { lease: Lease::queued(claim), previous })
+            .await
     }
 
     async fn renew(
@@ -230,11 +285,13 @@ impl Store for RedisStore {
         data: Bytes,
         ttl: Duration,
     ) -> Result<bool, StoreError> {
-        self.does(key, Action::Complete { owner, data, ttl }).await
+        self.ends(key, owner, Action::Complete { owner, data, ttl }).await
     }
 
     async fn release(&self, key: &StorageKey, owner: OwnerToken) -> Result<(), StoreError> {
-        self.does(key, Action::Release(owner)).await.map(drop)
+        self.does(key, Action::Release(owner)).await?;
+        self.unindex_later(key, owner);
+        Ok(())
     }
 
     async fn get(&self, key: &StorageKey) -> Result<Option<Record>, StoreError> {
@@ -251,23 +308,39 @@ impl Store for RedisStore {
         }
     }
 
-    async fn insert(
+    fn keeps_steps(&self) -> bool {
+        true
+    }
+
+    async fn append_step(
         &self,
         key: &StorageKey,
         owner: OwnerToken,
+        place: u32,
         data: Bytes,
-        ttl: Duration,
     ) -> Result<bool, StoreError> {
-        self.does(key, Action::Insert { owner, data, ttl }).await
+        self.does(key, Action::AppendStep { owner, place, data }).await
+    }
+
+    async fn read_steps(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        range: StepRange,
+    ) -> Result<Option<Vec<Bytes>>, StoreError> {
+        let Value::Array(steps) = self.send(key, Action::ReadSteps(owner, range)).await? else {
+            return Ok(None);
+        };
+        let step = |step| match step {
+            Value::BulkString(step) => Ok(step.into()),
+            _ => Err(StoreError::unreadable()),
+        };
+        steps.into_iter().map(step).collect::<Result<_, _>>().map(Some)
     }
 
     async fn replace(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
-        self.does(&claim.key, Action::Replace { lease: Lease::queued(claim), previous }).await
-    }
-
-    async fn get_series(&self, first: &StorageKey) -> Result<Vec<Record>, StoreError> {
-        // As many as leave in one write.
-        crate::store::defaults::get_series(self, first, 128).await
+        self.hand_over(claim, previous, Action::Replace { lease: Lease::queued(claim), previous })
+            .await
     }
 
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {
@@ -291,7 +364,7 @@ impl Store for RedisStore {
     }
 
     async fn forget(&self, key: &StorageKey, owner: OwnerToken) -> Result<bool, StoreError> {
-        self.does(key, Action::Forget(owner)).await
+        self.ends(key, owner, Action::Forget(owner)).await
     }
 }
 

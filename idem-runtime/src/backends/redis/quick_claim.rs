@@ -34,7 +34,8 @@ impl QuickClaims {
         getrange: RedisResult<Value>,
         set: RedisResult<Value>,
     ) -> RedisResult<Value> {
-        if getrange.is_err() && set.is_ok() {
+        // A record with steps is a hash.
+        if getrange.as_ref().is_err_and(|error| error.code() != Some("WRONGTYPE")) && set.is_ok() {
             self.getrange_is_refused.store(true, Relaxed);
         }
         match (getrange, set) {

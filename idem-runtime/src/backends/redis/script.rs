@@ -1,6 +1,6 @@
 //! The calls that `records.lua` takes, and its replies.
 
-use std::{io::Write, sync::LazyLock, time::Duration};
+use std::{fmt, io::Write, sync::LazyLock, time::Duration};
 
 use bytes::Bytes;
 use redis::{Cmd, Pipeline, RedisResult, RedisWrite, Script, Value};
@@ -8,7 +8,10 @@ use redis::{Cmd, Pipeline, RedisResult, RedisWrite, Script, Value};
 use super::{connection::no_reply, quick_claim::QuickClaims};
 use crate::{
     backends::large::LARGE,
-    store::{Claim, Departure, OwnerToken, Query, Record, RecordState, StorageKey, StoreError},
+    model::RunState,
+    store::{
+        Claim, Departure, OwnerToken, Query, Record, RecordState, StepRange, StorageKey, StoreError,
+    },
 };
 
 const SOURCE: &str = include_str!("records.lua");
@@ -21,14 +24,38 @@ const LONGEST_PREAMBLE: usize = 1 + 16 + TTL_DIGITS;
 /// ever has two.
 #[derive(Clone)]
 pub(super) struct KeyCall {
-    pub(super) key: StorageKey,
+    pub(super) key: Target,
     pub(super) action: Action,
     /// A cluster is moving the key's slot, and the node that receives it wants `ASKING` first.
     pub(super) is_asking: bool,
 }
 
 #[derive(Clone)]
+pub(super) enum Target {
+    Record(StorageKey),
+    Index,
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Record(key) => key.fmt(f),
+            Self::Index => f.write_str("idempotency:unfinished"),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) enum IndexAction {
+    Add { score: u64, member: String },
+    AddEvenIfFull { score: u64, member: String },
+    Remove(String),
+    Read { from: String, count: usize },
+}
+
+#[derive(Clone)]
 pub(super) enum Action {
+    Index(IndexAction),
     Claim(Lease),
     QuickClaim(Lease),
     TakeOver {
@@ -45,11 +72,12 @@ pub(super) enum Action {
         data: Bytes,
         ttl: Duration,
     },
-    Insert {
+    AppendStep {
         owner: OwnerToken,
+        place: u32,
         data: Bytes,
-        ttl: Duration,
     },
+    ReadSteps(OwnerToken, StepRange),
     Replace {
         lease: Lease,
         previous: OwnerToken,
@@ -78,6 +106,7 @@ pub(super) struct Lease {
     data: Bytes,
     length: Duration,
     ttl: Duration,
+    state: RunState,
     departure: Departure,
 }
 
@@ -89,12 +118,18 @@ impl Lease {
             data: claim.data.clone(),
             length: claim.lease,
             ttl: claim.ttl,
+            state: claim.state,
             departure: claim.departure.clone(),
         }
     }
 
     fn append_to(&self, command: &mut Cmd) {
         self.append_record_to(command).arg(self.lifetime());
+    }
+
+    fn append_as_successor_to(&self, command: &mut Cmd, previous: OwnerToken) {
+        self.append_to(command.arg(&previous.to_bytes()));
+        command.arg(if self.state == RunState::Free { "drop" } else { "keep" });
     }
 
     fn append_record_to<'a>(&self, command: &'a mut Cmd) -> &'a mut Cmd {
@@ -125,7 +160,7 @@ impl KeyCall {
             | Action::TakeOver { lease, .. }
             | Action::Replace { lease, .. } => lease.data.len(),
             Action::Complete { data, .. }
-            | Action::Insert { data, .. }
+            | Action::AppendStep { data, .. }
             | Action::Amend { data, .. } => data.len(),
             _ => 0,
         }
@@ -167,7 +202,7 @@ impl KeyCall {
         let mut after = |skipped| answers.nth(skipped).unwrap_or_else(no_reply);
         match self.action {
             Action::QuickClaim(_) => quick_claims.decide(after(0), after(0)),
-            Action::GetLarge => after(self.is_asking.into()),
+            Action::GetLarge | Action::Index(_) => after(self.is_asking.into()),
             _ => {
                 let answer = after(self.is_asking.into());
                 quick_claims.note_script(&answer);
@@ -181,6 +216,9 @@ impl KeyCall {
         match (&self.action, naming) {
             (Action::GetLarge, _) => command.arg("GET"),
             (Action::QuickClaim(_), _) => command.arg("SET"),
+            (Action::Index(IndexAction::Add { .. }), _) => command.arg("ZADD"),
+            (Action::Index(IndexAction::Remove(_)), _) => command.arg("ZREM"),
+            (Action::Index(IndexAction::Read { .. }), _) => command.arg("ZRANGEBYSCORE"),
             (_, Naming::Hash) => command.arg("EVALSHA").arg(SCRIPT.get_hash()).arg("1"),
             (_, Naming::Source) => command.arg("EVAL").arg(SOURCE).arg("1"),
         };
@@ -191,18 +229,34 @@ impl KeyCall {
                 lease.append_record_to(&mut command).arg("PX").arg(lease.lifetime()).arg("NX");
             }
             Action::TakeOver { lease, previous } => {
-                lease.append_to(command.arg("take_over").arg(&previous.to_bytes()));
+                lease.append_as_successor_to(command.arg("take_over"), *previous);
             }
             Action::Renew { owner, lease, ttl } => {
                 command.arg("renew").arg(&owner.to_bytes()).arg(&ttl_digits(*ttl));
                 command.arg(millis(*lease) + millis(*ttl));
             }
             Action::Replace { lease, previous } => {
-                lease.append_to(command.arg("replace").arg(&previous.to_bytes()));
+                lease.append_as_successor_to(command.arg("replace"), *previous);
             }
-            Action::Complete { owner, data, ttl } | Action::Insert { owner, data, ttl } => {
-                let is_insert = matches!(self.action, Action::Insert { .. });
-                command.arg(if is_insert { "insert" } else { "complete" }).arg(&owner.to_bytes());
+            Action::AppendStep { owner, place, data } => {
+                command.arg("append_step").arg(&owner.to_bytes()).arg(&data[..]).arg(place);
+            }
+            Action::ReadSteps(owner, StepRange::From(first)) => {
+                command.arg("read_steps").arg(&owner.to_bytes()).arg(first).arg(StepRange::PAGE);
+            }
+            Action::ReadSteps(owner, StepRange::Last) => {
+                command.arg("last_step").arg(&owner.to_bytes()).arg("").arg(StepRange::HEAD);
+            }
+            Action::Index(IndexAction::Add { score, member }) => _ = command.arg(score).arg(member),
+            Action::Index(IndexAction::AddEvenIfFull { score, member }) => {
+                command.arg("index").arg(score).arg(member);
+            }
+            Action::Index(IndexAction::Remove(member)) => _ = command.arg(member),
+            Action::Index(IndexAction::Read { from, count }) => {
+                command.arg(from).arg(&["+inf", "WITHSCORES", "LIMIT", "0"]).arg(count);
+            }
+            Action::Complete { owner, data, ttl } => {
+                command.arg("complete").arg(&owner.to_bytes());
                 append_joined(&mut command, &[b"C", &owner.to_bytes(), data]);
                 command.arg(millis(*ttl));
             }

@@ -20,7 +20,7 @@ use crate::{
         batch::{Batcher, Executor, Pace},
         large::LARGE,
     },
-    store::StoreError,
+    store::{StepRange, StoreError},
 };
 
 /// How long a connection may be silent before another is tried.
@@ -71,7 +71,9 @@ impl Server {
         let dispatch = match call.action {
             Action::QuickClaim(_) if !self.takes_quick_claims() => return Ok(Value::Nil),
             Action::Renew { .. } => &self.renewals,
-            Action::GetLarge => return Box::pin(self.call_large(call, LARGE_READ_BYTES)).await,
+            Action::GetLarge | Action::ReadSteps(_, StepRange::From(_)) => {
+                return Box::pin(self.call_large(call, LARGE_READ_BYTES)).await;
+            }
             _ => match call.size() {
                 size @ LARGE.. => return Box::pin(self.call_large(call, size)).await,
                 _ => &self.calls,

@@ -22,6 +22,8 @@ use crate::{
     },
 };
 
+/// The first with the operator `->>`.
+const OLDEST_VERSION: [u32; 2] = [3, 38];
 const READING_CONNECTIONS: u32 = 3;
 const SETUP_TRIES: u32 = 100;
 const PAUSE_BETWEEN_SETUP_TRIES: Duration = Duration::from_millis(50);
@@ -73,16 +75,7 @@ impl Database {
     }
 
     pub(super) fn is_in_transaction(&self, owner: OwnerToken) -> bool {
-        lock(&self.open)
-            .is_some_and(|open| open.owner.is_some_and(|open| open.unmarked() == owner.unmarked()))
-    }
-
-    pub(super) async fn read_series(
-        self: &Arc<Self>,
-        first: &StorageKey,
-    ) -> Result<Vec<Record>, StoreError> {
-        self.prepare().await?;
-        statements::get_series(first, &self.reading).await
+        lock(&self.open).is_some_and(|open| open.owner == Some(owner))
     }
 
     pub(super) async fn read(
@@ -161,33 +154,25 @@ impl Database {
     }
 
     async fn set_up(self: &Arc<Self>) -> sqlx::Result<()> {
+        let version: String =
+            sqlx::query_scalar("SELECT sqlite_version()").fetch_one(&self.reading).await?;
+        check_version(&version).map_err(|fix| sqlx::Error::Configuration(fix.into()))?;
         let mode: String =
             sqlx::query_scalar("PRAGMA journal_mode = WAL").fetch_one(&self.reading).await?;
         if mode != "wal" {
             let fix = "it must be a file that allows write-ahead logging; for a store in memory, use `memory:`";
             return Err(sqlx::Error::Configuration(fix.into()));
         }
-        if !statements::exists("idem_records", &self.reading).await? {
+        if !statements::has_tables(&self.reading).await? {
             let mut transaction = self.reading.begin_with("BEGIN IMMEDIATE").await?;
+            let locked_at = statements::now();
             statements::create_schema(&mut transaction).await?;
+            // Indexing an earlier release's large table keeps renewals out for seconds.
+            statements::extend_leases(locked_at, &mut transaction).await?;
             transaction.commit().await?;
         }
         self.run_by(self.alarm.now());
         Ok(())
-    }
-
-    /// A table from an earlier release works without its newer index, so no start waits for this.
-    async fn complete_schema(&self) -> sqlx::Result<()> {
-        if statements::has_indexes(&self.reading).await? {
-            return Ok(());
-        }
-        let (mut transaction, _turn) =
-            self.write_lock.begin_behind_the_store(&self.reading).await?;
-        let locked_at = statements::now();
-        statements::create_schema(&mut transaction).await?;
-        // Indexing a large table keeps renewals out for seconds.
-        statements::extend_leases(locked_at, &mut transaction).await?;
-        transaction.commit().await
     }
 
     async fn sweep_batch(&self) -> sqlx::Result<u64> {
@@ -201,16 +186,40 @@ impl Database {
     }
 }
 
+fn check_version(version: &str) -> Result<(), String> {
+    let [major, minor] = OLDEST_VERSION;
+    match version.split('.').map_while(|number| number.parse::<u32>().ok()).lt(OLDEST_VERSION) {
+        true => {
+            Err(format!("the library is SQLite {version}, and idem needs {major}.{minor} or later"))
+        }
+        false => Ok(()),
+    }
+}
+
 impl Chore for Database {
     fn alarm(&self) -> &Alarm {
         &self.alarm
     }
 
     async fn run(self: &Arc<Self>) -> Tick {
-        if let Err(error) = self.complete_schema().await {
-            tracing::warn!(%error, "cannot index the records");
-        }
         sweep::sweep(&self.alarm, || async { self.sweep_batch().await.map_err(StoreError::new) })
             .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_library_that_is_too_old_is_refused_by_name() {
+        let versions = ["3.7.17", "3.37.2", "3.38.0", "3.40.1", "4.0.0"];
+        assert_eq!(
+            versions.map(|it| super::check_version(it).is_ok()),
+            [false, false, true, true, true]
+        );
+        assert!(
+            super::check_version("3.37.2")
+                .unwrap_err()
+                .contains("SQLite 3.37.2, and idem needs 3.38")
+        );
     }
 }

@@ -24,8 +24,9 @@ use self::{
 };
 use super::IfMissing;
 use crate::store::{
-    Claim, Claimed, Finding, OwnerToken, Page, Query, Record, StorageKey, Store, StoreError,
-    transaction::Completion,
+    Claim, Claimed, Finding, OwnerToken, Page, Query, Record, StepRange, StorageKey, Store,
+    StoreError,
+    transaction::{Completion, StepEntry},
 };
 
 /// Long enough for a renewal that is waiting in another process to find the lock free.
@@ -35,7 +36,7 @@ const LONGEST_PAUSE_BEFORE_TAKEOVER: Duration = Duration::from_secs(1);
 /// Keeps records in an SQLite file, where a handler's [`Tx`](crate::Tx) can commit together with
 /// them. Several processes on one machine can share the file.
 ///
-/// It turns on write-ahead logging, creates its table on first use, and sweeps expired rows by
+/// It turns on write-ahead logging, creates its tables on first use, and sweeps expired rows by
 /// itself. Cheap to clone.
 #[derive(Clone)]
 pub struct SqliteStore(Arc<Inner>);
@@ -81,7 +82,7 @@ impl SqliteStore {
         Self(Arc::new(Inner { writer: Writer::new(Arc::clone(&database)), database }))
     }
 
-    /// The SQL that creates the store's table, for a team that runs its own migrations.
+    /// The SQL that creates the store's tables, for a team that runs its own migrations.
     pub fn schema() -> &'static str {
         statements::SCHEMA
     }
@@ -153,22 +154,34 @@ impl Store for SqliteStore {
         self.0.database.read(key).await
     }
 
-    async fn insert(
+    fn keeps_steps(&self) -> bool {
+        true
+    }
+
+    async fn append_step(
         &self,
         key: &StorageKey,
         owner: OwnerToken,
+        place: u32,
         data: Bytes,
-        ttl: Duration,
     ) -> Result<bool, StoreError> {
-        self.0.writer.call(Write::Insert(Completion { key: key.clone(), owner, data, ttl })).await
+        self.0.writer.call(Write::Append(StepEntry { key: key.clone(), owner, place, data })).await
+    }
+
+    async fn read_steps(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        range: StepRange,
+    ) -> Result<Option<Vec<Bytes>>, StoreError> {
+        self.0.database.prepare().await?;
+        statements::read_steps(key, owner, range, &self.0.database.reading)
+            .await
+            .map_err(StoreError::new)
     }
 
     async fn replace(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
         self.0.writer.call(Write::Replace(claim.clone(), previous)).await
-    }
-
-    async fn get_series(&self, first: &StorageKey) -> Result<Vec<Record>, StoreError> {
-        self.0.database.read_series(first).await
     }
 
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {

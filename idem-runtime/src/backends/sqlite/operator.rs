@@ -10,7 +10,8 @@ use crate::{
     store::{Finding, Listed, Page, Query, StoreError},
 };
 
-const DIALECT: Dialect = Dialect { matches: ("GLOB", "*"), byte: |byte| format!("x'{byte:02x}'") };
+const DIALECT: Dialect =
+    Dialect { matches: ("GLOB", "*"), bytes: |bytes| format!("x'{}'", hex::encode(bytes)) };
 /// `PRAGMA synchronous` from which every commit is synced.
 const FULL: i64 = 2;
 
@@ -23,8 +24,9 @@ pub(super) async fn list(
     // The inner query sorts nothing but keys, and can often do with an index alone.
     let statement = format!(
         "SELECT key, owner, lease_ends_at <= ?1 AS lease_has_ended, expires_at - ?2 AS millis_left, substr(data, 1, {}) AS data
-         FROM idem_records WHERE rowid IN (SELECT rowid FROM idem_records {})",
+         FROM idem_records WHERE rowid IN (SELECT rowid FROM idem_records {} {})",
         Query::DATA_NEEDED,
+        if query.wants_only_open() { "INDEXED BY idem_records_open" } else { "" },
         sql::clauses(query, &DIALECT)?
     );
     let statement = sqlx::query(AssertSqlSafe(statement))
@@ -54,8 +56,8 @@ pub(super) async fn findings(pool: &SqlitePool) -> sqlx::Result<Vec<Finding>> {
             "give the pool `SqliteSynchronous::Full`",
         ),
     };
-    let indexes = match statements::has_indexes(pool).await? {
-        true => Finding::ok("indexes", "the table has both of its indexes"),
+    let indexes = match statements::has_tables(pool).await? {
+        true => Finding::ok("indexes", "the table has its indexes"),
         false => Finding::warning(
             "indexes",
             "the table lacks an index, so sweeps or transactions read all of it",

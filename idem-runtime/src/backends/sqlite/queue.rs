@@ -9,7 +9,7 @@ use crate::{backends::large::LARGE, store::StoreError};
 
 const MOST_SMALL_WRITES: usize = 128;
 
-pub(super) struct Call {
+pub(super) struct QueuedWrite {
     pub(super) write: Write,
     pub(super) caller: oneshot::Sender<Result<bool, StoreError>>,
 }
@@ -27,13 +27,13 @@ pub(super) struct Place(Kind, u64);
 #[derive(Default)]
 pub(super) struct Queue {
     /// For each [`Kind`], in the order of arrival.
-    calls: [BTreeMap<u64, Call>; 3],
+    calls: [BTreeMap<u64, QueuedWrite>; 3],
     arrivals: u64,
     last_batch_was_large: bool,
 }
 
 impl Queue {
-    pub(super) fn push(&mut self, call: Call) -> Place {
+    pub(super) fn push(&mut self, call: QueuedWrite) -> Place {
         let kind = match &call.write {
             Write::Renew(_) => Kind::Renewal,
             write if write.size() >= LARGE => Kind::Large,
@@ -53,7 +53,7 @@ impl Queue {
     }
 
     /// Every renewal, and then either some small writes or one large one, by turns.
-    pub(super) fn next_batch(&mut self) -> Vec<Call> {
+    pub(super) fn next_batch(&mut self) -> Vec<QueuedWrite> {
         let [renewals, small, large] = &mut self.calls;
         self.last_batch_was_large =
             !large.is_empty() && (small.is_empty() || !self.last_batch_was_large);

@@ -5,18 +5,20 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use bytes::Bytes;
+use futures_util::TryStreamExt;
 use sqlx::{
     Row, Sqlite, SqliteConnection, SqlitePool,
     query::Query,
     sqlite::{SqliteArguments, SqliteRow},
 };
 
-use crate::backends::series;
 use crate::{
     backends::sweep,
+    model::RunState,
     store::{
-        Claim, OwnerToken, Record, RecordState, StorageKey, StoreError,
-        transaction::{Completion, FencedWrite},
+        Claim, OwnerToken, Record, RecordState, StepRange, StorageKey, StoreError,
+        transaction::{Completion, FencedWrite, StepEntry},
     },
 };
 
@@ -31,7 +33,7 @@ pub(super) enum Write {
     /// Unlike a renewal, it keeps its place among the other writes.
     EndLease(Renewal),
     Complete(Completion),
-    Insert(Completion),
+    Append(StepEntry),
     Replace(Claim, OwnerToken),
     Amend(Completion, OwnerToken),
     Release(StorageKey, OwnerToken),
@@ -51,9 +53,8 @@ impl Write {
     /// The bytes of data that it writes.
     pub(super) fn size(&self) -> usize {
         match self {
-            Self::Complete(record) | Self::Insert(record) | Self::Amend(record, _) => {
-                record.data.len()
-            }
+            Self::Complete(record) | Self::Amend(record, _) => record.data.len(),
+            Self::Append(step) => step.data.len(),
             Self::Claim(claim) | Self::TakeOver(claim, _) | Self::Replace(claim, _) => {
                 claim.data.len()
             }
@@ -71,14 +72,13 @@ impl Write {
             Self::Nothing => return Ok(false),
             Self::Claim(claim) | Self::TakeOver(claim, _) if !claim.departure.depart() => return Ok(false),
             Self::Claim(claim) => claiming(
-                "INSERT INTO idem_records (key, owner, lease_ends_at, expires_at, data) VALUES (?1, ?2, ?3 + ?4, ?3 + ?4 + ?5, ?6)
-                 ON CONFLICT (key) DO UPDATE SET owner = ?2, lease_ends_at = ?3 + ?4, expires_at = ?3 + ?4 + ?5, data = ?6
-                 WHERE expires_at <= ?3",
+                "INSERT INTO idem_records (key, owner, lease_ends_at, expires_at, data, due_at) VALUES (?1, ?2, ?3 + ?4, ?3 + ?4 + ?5, ?6, ?7)
+                 ON CONFLICT (key) DO NOTHING",
                 claim,
             ),
             Self::TakeOver(claim, previous) => claiming(
-                "UPDATE idem_records SET owner = ?2, lease_ends_at = ?3 + ?4, expires_at = ?3 + ?4 + ?5, data = ?6
-                 WHERE key = ?1 AND owner = ?7 AND expires_at > ?3 AND lease_ends_at <= ?3",
+                "UPDATE idem_records SET owner = ?2, lease_ends_at = ?3 + ?4, expires_at = ?3 + ?4 + ?5, data = ?6, due_at = ?7
+                 WHERE key = ?1 AND owner = ?8 AND expires_at > ?3 AND lease_ends_at <= ?3",
                 claim,
             )
             .bind(previous.to_bytes().to_vec()),
@@ -89,17 +89,11 @@ impl Write {
                  WHERE key = ?1 AND owner = ?2 AND expires_at > ?3",
                 completion,
             ),
-            Self::Insert(record) => completing(
-                "INSERT INTO idem_records (key, owner, lease_ends_at, expires_at, data) VALUES (?1, ?2, NULL, ?3 + ?4, ?5)
-                 ON CONFLICT (key) DO UPDATE SET owner = ?2, lease_ends_at = iif(expires_at > ?3, lease_ends_at, NULL),
-                   expires_at = iif(expires_at > ?3, expires_at, ?3 + ?4), data = iif(expires_at > ?3, data, ?5)
-                 WHERE expires_at <= ?3 OR owner = ?2",
-                record,
-            ),
+            Self::Append(step) => appending(step, now()),
             Self::Replace(claim, previous) => claiming(
-                "UPDATE idem_records SET owner = ?2, lease_ends_at = iif(owner = ?2, lease_ends_at, ?3 + ?4),
+                "UPDATE idem_records SET owner = ?2, lease_ends_at = iif(owner = ?2, lease_ends_at, ?3 + ?4), due_at = iif(owner = ?2, due_at, ?7),
                    expires_at = iif(owner = ?2, expires_at, ?3 + ?4 + ?5), data = iif(owner = ?2, data, ?6)
-                 WHERE key = ?1 AND expires_at > ?3 AND (owner = ?2 OR (owner = ?7 AND lease_ends_at IS NOT NULL))",
+                 WHERE key = ?1 AND expires_at > ?3 AND (owner = ?2 OR (owner = ?8 AND lease_ends_at IS NOT NULL))",
                 claim,
             )
             .bind(previous.to_bytes().to_vec()),
@@ -116,7 +110,26 @@ impl Write {
             ),
             Self::Forget(key, owner) => owned("DELETE FROM idem_records WHERE key = ?1 AND owner = ?2 AND expires_at > ?3", key, *owner),
         };
-        changes(statement, connection).await
+        let is_changed = changes(statement, connection).await?;
+        match self {
+            // A record that has expired goes first, and takes its steps along.
+            Self::Claim(claim) if !is_changed => {
+                let expired = owned(
+                    "DELETE FROM idem_records WHERE key = ?1 AND expires_at <= ?3",
+                    &claim.key,
+                    claim.owner,
+                );
+                Ok(changes(expired, connection).await? && Box::pin(self.apply(connection)).await?)
+            }
+            Self::TakeOver(claim, _) | Self::Replace(claim, _)
+                if is_changed && claim.state == RunState::Free =>
+            {
+                let steps = sqlx::query("DELETE FROM idem_steps WHERE key = ?1")
+                    .bind(claim.key.to_string());
+                steps.execute(connection).await.map(|_| true)
+            }
+            _ => Ok(is_changed),
+        }
     }
 }
 
@@ -130,17 +143,17 @@ pub(super) async fn renew(
     }
     // The cross join makes SQLite look up each key, whatever it believes of the table's size.
     let sql = "WITH asked AS MATERIALIZED (
-                 SELECT value ->> 0 AS key, unhex(value ->> 1) AS owner, value ->> 2 AS lease, value ->> 3 AS ttl FROM json_each(?1)),
+                 SELECT value ->> 0 AS key, value ->> 1 AS owner_digits, value ->> 2 AS lease, value ->> 3 AS ttl FROM json_each(?1)),
                held AS MATERIALIZED (
-                 SELECT record.rowid AS id, lease, ttl FROM asked CROSS JOIN idem_records AS record USING (key, owner)
-                 WHERE expires_at > ?2 AND lease_ends_at IS NOT NULL)
+                 SELECT record.rowid AS id, lease, ttl FROM asked CROSS JOIN idem_records AS record USING (key)
+                 WHERE hex(owner) = owner_digits AND expires_at > ?2 AND lease_ends_at IS NOT NULL)
                UPDATE idem_records SET lease_ends_at = ?2 + lease, expires_at = ?2 + lease + ttl
                FROM held WHERE idem_records.rowid = held.id
                RETURNING key, owner";
     let asked: Vec<_> = renewals
         .iter()
         .map(|Renewal { key, owner, lease, ttl }| {
-            (key.to_string(), hex::encode(owner.to_bytes()), millis(*lease), millis(*ttl))
+            (key.to_string(), hex::encode_upper(owner.to_bytes()), millis(*lease), millis(*ttl))
         })
         .collect();
     let list = serde_json::to_string(&asked).map_err(|error| sqlx::Error::Encode(error.into()))?;
@@ -162,24 +175,14 @@ pub(super) async fn write_in_transaction(
     connection: &mut SqliteConnection,
 ) -> sqlx::Result<bool> {
     let statement = match write {
-        FencedWrite::Complete(completion) => completing(
-            "UPDATE idem_records SET lease_ends_at = NULL, expires_at = ?3 + ?4, data = ?5
+        FencedWrite::Complete(completion) | FencedWrite::CompleteWithSteps(completion) => {
+            completing(
+                "UPDATE idem_records SET lease_ends_at = NULL, expires_at = ?3 + ?4, data = ?5
              WHERE key = ?1 AND owner = ?2 AND lease_ends_at IS NOT NULL",
-            completion,
-        ),
-        FencedWrite::Replace { claim, previous } => claiming(
-            "UPDATE idem_records SET owner = ?2, lease_ends_at = ?3 + ?4, expires_at = ?3 + ?4 + ?5, data = ?6
-             WHERE key = ?1 AND owner = ?7 AND lease_ends_at IS NOT NULL",
-            claim,
-        )
-        .bind(previous.to_bytes().to_vec()),
-        FencedWrite::Insert { record, under } => completing(
-            "INSERT INTO idem_records (key, owner, lease_ends_at, expires_at, data)
-             SELECT ?1, ?2, NULL, ?3 + ?4, ?5 FROM idem_records WHERE key = ?6 AND owner = ?2 AND lease_ends_at IS NOT NULL
-             ON CONFLICT (key) DO NOTHING",
-            record,
-        )
-        .bind(under.to_string()),
+                completion,
+            )
+        }
+        FencedWrite::Append(step) => appending(step, i64::MIN),
     };
     changes(statement, connection).await
 }
@@ -221,21 +224,38 @@ pub(super) async fn get(
     }
 }
 
-/// The records from `first` on, up to the first key of its series that has none.
-pub(super) async fn get_series(
-    first: &StorageKey,
+/// A record without steps has one row, with no data.
+pub(super) async fn read_steps(
+    key: &StorageKey,
+    owner: OwnerToken,
+    range: StepRange,
     pool: &SqlitePool,
-) -> Result<Vec<Record>, StoreError> {
-    let sql = "SELECT key, owner, lease_ends_at <= ?3 AS lease_has_ended, data FROM idem_records
-               WHERE key BETWEEN ?1 AND ?2 AND +expires_at > ?3 ORDER BY key";
-    let statement =
-        sqlx::query(sql).bind(first.to_string()).bind(first.at_place(u32::MAX).to_string());
-    let rows = statement.bind(now()).fetch_all(pool).await.map_err(StoreError::new)?;
-    let whole = |row| match found(row)? {
-        Found::Whole(record) => Ok(record),
-        Found::Large(_) => Err(StoreError::unreadable()),
+) -> sqlx::Result<Option<Vec<Bytes>>> {
+    let statement = match range {
+        StepRange::From(first) => owned(
+            "SELECT step.data FROM idem_records AS record LEFT JOIN idem_steps AS step ON step.key = record.key AND step.place >= ?4
+             WHERE record.key = ?1 AND owner = ?2 AND expires_at > ?3 AND lease_ends_at IS NOT NULL ORDER BY step.place",
+            key,
+            owner,
+        )
+        .bind(first),
+        StepRange::Last => owned(
+            "SELECT (SELECT substr(data, 1, ?4) FROM idem_steps WHERE key = ?1 ORDER BY place DESC LIMIT 1) FROM idem_records
+             WHERE key = ?1 AND owner = ?2 AND expires_at > ?3 AND lease_ends_at IS NOT NULL",
+            key,
+            owner,
+        )
+        .bind(StepRange::HEAD as u32),
     };
-    series::unbroken(first, &rows, |row| row.try_get("key").ok()).map(whole).collect()
+    let (mut rows, mut steps, mut bytes) = (statement.fetch(pool), None::<Vec<Bytes>>, 0);
+    while bytes < StepRange::PAGE
+        && let Some(row) = rows.try_next().await?
+    {
+        let step: Option<Vec<u8>> = row.try_get(0)?;
+        bytes += step.as_ref().map_or(0, Vec::len);
+        steps.get_or_insert_default().extend(step.map(Bytes::from));
+    }
+    Ok(steps)
 }
 
 pub(super) fn found(row: &SqliteRow) -> Result<Found, StoreError> {
@@ -253,21 +273,32 @@ pub(super) async fn exists(name: &str, pool: &SqlitePool) -> sqlx::Result<bool> 
     sqlx::query_scalar(sql).bind(name).fetch_one(pool).await
 }
 
-pub(super) async fn has_indexes(pool: &SqlitePool) -> sqlx::Result<bool> {
-    Ok(exists("idem_records_expiry", pool).await? && exists("idem_records_running", pool).await?)
+pub(super) async fn has_tables(pool: &SqlitePool) -> sqlx::Result<bool> {
+    let sql = "SELECT count(*) = 7 FROM sqlite_schema WHERE name IN ('idem_records', 'idem_steps', 'idem_records_expiry',
+                 'idem_records_running', 'idem_records_open', 'idem_records_deleted', 'idem_records_completed')";
+    sqlx::query_scalar(sql).fetch_one(pool).await
 }
 
+/// Also upgrades an earlier release's table.
 pub(super) async fn create_schema(connection: &mut SqliteConnection) -> sqlx::Result<()> {
-    sqlx::raw_sql(SCHEMA).execute(connection).await.map(drop)
+    let sql =
+        "SELECT count(*) > 0 AND NOT max(name = 'due_at') FROM pragma_table_info('idem_records')";
+    if sqlx::query_scalar(sql).fetch_one(&mut *connection).await? {
+        let upgrade =
+            "ALTER TABLE idem_records ADD COLUMN due_at INTEGER DEFAULT 9223372036854775807";
+        sqlx::raw_sql(upgrade).execute(&mut *connection).await?;
+    }
+    sqlx::raw_sql(SCHEMA).execute(&mut *connection).await?;
+    // Dropping a table fires no trigger.
+    let orphans = "DELETE FROM idem_steps WHERE key NOT IN (SELECT key FROM idem_records)";
+    sqlx::raw_sql(orphans).execute(connection).await.map(drop)
 }
 
 /// SQLite has no code for it.
 pub(super) fn is_missing_table(error: &sqlx::Error) -> bool {
     error.as_database_error().is_some_and(|error| {
-        matches!(
-            error.message(),
-            "no such table: idem_records" | "no such table: main.idem_records"
-        )
+        let table = error.message().strip_prefix("no such table: ").unwrap_or_default();
+        matches!(table.trim_start_matches("main."), "idem_records" | "idem_steps")
     })
 }
 
@@ -292,12 +323,25 @@ fn owned(sql: &'static str, key: &StorageKey, owner: OwnerToken) -> Statement {
     sqlx::query(sql).bind(key.to_string()).bind(owner.to_bytes().to_vec()).bind(now())
 }
 
-/// After those of [`owned`], binds the lease, the ttl and the data.
+/// The record must not have expired by `live_at`.
+fn appending(StepEntry { key, owner, place, data }: &StepEntry, live_at: i64) -> Statement {
+    let sql = "INSERT OR REPLACE INTO idem_steps (key, place, data)
+               SELECT key, ?4, ?5 FROM idem_records WHERE key = ?1 AND owner = ?2 AND expires_at > ?3 AND lease_ends_at IS NOT NULL";
+    sqlx::query(sql)
+        .bind(key.to_string())
+        .bind(owner.to_bytes().to_vec())
+        .bind(live_at)
+        .bind(*place)
+        .bind(data.to_vec())
+}
+
+/// After those of [`owned`], binds the lease, the ttl, the data and when the record is due.
 fn claiming(sql: &'static str, claim: &Claim) -> Statement {
     owned(sql, &claim.key, claim.owner)
         .bind(millis(claim.lease))
         .bind(millis(claim.ttl))
         .bind(claim.data.to_vec())
+        .bind(claim.state.is_open().then_some(i64::MAX))
 }
 
 /// After those of [`owned`], binds the ttl and the data.

@@ -13,7 +13,7 @@ use tokio::{sync::oneshot, time::sleep};
 
 use super::{
     database::Database,
-    queue::{Call, Place, Queue},
+    queue::{Place, Queue, QueuedWrite},
     statements::{self, Write},
     write_lock::{STORE_TRIES_EVERY, Turn},
 };
@@ -85,7 +85,7 @@ impl Writer {
         let (caller, reply) = oneshot::channel();
         let (_waiting, had_task) = {
             let mut state = lock(&self.state);
-            let place = state.queue.push(Call { write, caller });
+            let place = state.queue.push(QueuedWrite { write, caller });
             (Waiting(self, place), std::mem::replace(&mut state.has_task, true))
         };
         if !had_task {
@@ -144,7 +144,7 @@ impl Writer {
 }
 
 async fn commit(
-    calls: &[Call],
+    calls: &[QueuedWrite],
     mut transaction: Transaction<'static, Sqlite>,
 ) -> sqlx::Result<Vec<bool>> {
     let replies = match apply(calls, &mut transaction).await {
@@ -158,7 +158,10 @@ async fn commit(
     transaction.commit().await.map(|()| replies)
 }
 
-async fn apply(calls: &[Call], connection: &mut SqliteConnection) -> sqlx::Result<Vec<bool>> {
+async fn apply(
+    calls: &[QueuedWrite],
+    connection: &mut SqliteConnection,
+) -> sqlx::Result<Vec<bool>> {
     let renewals: Vec<_> = calls.iter().map_while(|call| call.write.as_renewal()).collect();
     let mut replies = statements::renew(&renewals, connection).await?;
     for call in &calls[renewals.len()..] {
