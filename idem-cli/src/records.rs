@@ -30,19 +30,15 @@ pub fn logged_id(key: &StorageKey) -> String {
 }
 
 fn state(record: &RecordInfo) -> (&'static str, Option<SpentCause>) {
-    match record.state {
-        RunState::InProgress => ("running", None),
-        RunState::Crashed | RunState::Unfinished => ("unfinished", None),
-        RunState::InDoubt => ("in-doubt", None),
-        RunState::Spent(cause) => ("spent", Some(cause)),
-        RunState::Completed => ("completed", None),
-        _ => ("unreadable", None),
-    }
+    (record.state.code(), record.cause.filter(|_| record.state == RunState::Spent))
 }
 
 fn step_state(step: &StepInfo) -> (&'static str, Option<SpentCause>) {
     match step.state {
         StepState::Finished => ("finished", None),
+        StepState::Failed => ("failed", None),
+        StepState::Settled => ("settled", None),
+        StepState::Unfinished => ("unfinished", None),
         StepState::InDoubt => ("in-doubt", None),
         StepState::Unstorable(cause) => ("unstorable", Some(cause)),
         _ => ("unreadable", None),

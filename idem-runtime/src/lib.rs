@@ -85,12 +85,12 @@ pub use self::{
     },
     job::{Job, RunError, RunOutput},
     model::{
-        Error, OperatorError, ParseError, SpentCause,
+        Error, OperatorError, ParseError, RunState, SpentCause,
         identity::{KeyPart, KeyWriter, Scope, ScopeId},
     },
     service::{
         Builder, Erase, Erased, Filter, Idempotency, Listing, Operation, RecordId, RecordInfo,
-        RunState, StateFilter, Step, StepInfo, StepState,
+        Step, StepFailure, StepInfo, StepState,
     },
 };
 #[cfg(feature = "encryption")]
@@ -119,13 +119,13 @@ pub mod store {
     pub(crate) mod transaction;
     pub(crate) mod tx_settings;
 
-    #[cfg(feature = "redis-base")]
-    pub(crate) use self::contract::defaults;
     pub use self::contract::{
-        AnyStore, Claim, Claimed, Finding, Listed, Page, Query, Record, RecordState, Severity,
-        Store,
+        AnyStore, Claim, Claimed, Due, Finding, Listed, Page, Query, Record, RecordState, Severity,
+        StepRange, Store,
     };
-    pub(crate) use self::{contract::Among, departure::Departure, tx_settings::TxSettings};
+    pub(crate) use self::{
+        contract::with_store_calls, departure::Departure, tx_settings::TxSettings,
+    };
     pub use crate::{
         backends::cache_lock::{Cache, CacheLockStore, Lock},
         model::{OwnerToken, StorageKey, StoreError},
@@ -150,7 +150,7 @@ pub mod postgres {
     #[cfg(feature = "conformance")]
     pub use crate::backends::postgres::conformance;
     pub use crate::{
-        service::postgres_tx::Tx,
+        service::Tx,
         store::postgres_client::{Connect, Connection, Pool, Row, Session},
     };
 }

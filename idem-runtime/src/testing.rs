@@ -55,7 +55,8 @@ pub async fn crash_at_every_point(
 ) -> Vec<String> {
     let mut points = Vec::new();
     loop {
-        let plan = Arc::new(Mutex::new(Plan { target: points.len(), passed: 0, crash: None }));
+        let plan = Plan { target: points.len(), passed: 0, crash: None, is_armed: false };
+        let plan = Arc::new(Mutex::new(plan));
         let saboteur = Arc::clone(&plan);
         let idem = builder
             .clone()
@@ -73,7 +74,10 @@ pub async fn crash_at_every_point(
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("it panicked");
             panic!("the test fails if the run crashes {point}: {text}");
         }
-        assert!(passed > 0, "nothing ran with a key: use `trial.idempotency()` and `trial.key()`");
+        assert!(
+            passed > 0,
+            "nothing ran with a key: inside `trial.run`, use `trial.idempotency()` and `trial.key()`"
+        );
         idem.drain().await;
         points.push(point);
         if crash.is_none() {
@@ -95,12 +99,14 @@ struct Plan {
     target: usize,
     passed: usize,
     crash: Option<Moment>,
+    /// Only inside [`Trial::run`], so that a test can send other requests before and after.
+    is_armed: bool,
 }
 
 impl Plan {
     fn strikes(&mut self, moment: Moment) -> bool {
-        let strikes = self.passed == self.target;
-        self.passed += 1;
+        let strikes = self.is_armed && self.passed == self.target;
+        self.passed += usize::from(self.is_armed);
         if strikes {
             self.crash = Some(moment);
         }
@@ -109,7 +115,8 @@ impl Plan {
 }
 
 impl Trial {
-    /// The handle to give to the router or the job. Only its runs are cut off.
+    /// The handle to give to the router or the job. Only its runs are cut off, and only inside
+    /// [`run`](Self::run).
     pub fn idempotency(&self) -> Idempotency {
         self.idem.clone()
     }
@@ -123,7 +130,14 @@ impl Trial {
     /// retry gave.
     ///
     /// If the run passes every point, its answer counts as lost on the way, so there is a retry too.
-    pub async fn run<T>(&self, mut send: impl AsyncFnMut() -> T) -> T {
+    pub async fn run<T>(&self, send: impl AsyncFnMut() -> T) -> T {
+        lock(&self.plan).is_armed = true;
+        let answer = self.crash_and_retry(send).await;
+        lock(&self.plan).is_armed = false;
+        answer
+    }
+
+    async fn crash_and_retry<T>(&self, mut send: impl AsyncFnMut() -> T) -> T {
         drop(send().await);
         self.idem.drain().await;
         let has_crashed = || lock(&self.plan).crash.is_some();
@@ -147,7 +161,9 @@ impl fmt::Debug for Trial {
 
 /// An [`Operation`] for a unit test of code that takes one.
 ///
-/// It is that of a request without a key: its steps simply run, and it has no `Tx`.
+/// It is that of a request without a key: its steps simply run, and it has no `Tx`. A step that a
+/// run with a key would refuse panics, as it does in a trial.
 pub fn operation() -> Operation {
-    Operation(Context::unkeyed(&Idempotency::new(MemoryStore::new()).0.engine))
+    let idem = Idempotency::builder(MemoryStore::new()).saboteur(Arc::new(|_| false)).build();
+    Operation(Context::unkeyed(&idem.0.engine))
 }

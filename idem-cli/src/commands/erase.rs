@@ -89,10 +89,7 @@ async fn count_by_prefix(
 fn report(erased: &Erased, output: &Output) -> Result<(), Failure> {
     let running = Vec::from_iter(erased.running.iter().map(logged_id));
     let printed = if output.is_json {
-        let Erased { records, step_records, .. } = erased;
-        output.objects([
-            json!({ "records": records, "step_records": step_records, "running": running }),
-        ])
+        output.objects([json!({ "records": erased.records, "running": running })])
     } else {
         let total = format!("erased {}", counted(erased.records, "record"));
         let skipped = running.iter().map(|record| format!("still running: {record}"));

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use clap::{Args, ValueEnum};
-use idem_runtime::{Filter, RecordInfo, StateFilter};
+use clap::Args;
+use idem_runtime::{Filter, RecordInfo, RunState};
 
 use crate::{
     arguments,
@@ -20,9 +20,10 @@ Examples:
   idem list --state unfinished --older-than 10m
   idem list --scope 42 --json")]
 pub struct List {
-    /// Only records in this state
+    /// Only records in this state: running, unfinished (with those in doubt or parked), in-doubt,
+    /// parked, failed, spent or completed
     #[arg(long)]
-    state: Option<State>,
+    state: Option<RunState>,
 
     /// Only records whose request first came at least this long ago, such as 10m or 2h
     #[arg(long, value_name = "AGE", value_parser = humantime::parse_duration)]
@@ -34,20 +35,6 @@ pub struct List {
 
     #[command(flatten)]
     caller: Caller,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum State {
-    /// A run holds the key
-    Running,
-    /// It crashed, or failed after a step, and no run holds it; that includes those in doubt
-    Unfinished,
-    /// An at-most-once step began, and nothing says whether it happened
-    InDoubt,
-    /// It ran, and there is nothing to replay
-    Spent,
-    /// Its result is stored
-    Completed,
 }
 
 impl List {
@@ -75,13 +62,7 @@ impl List {
     fn filter(&self) -> Filter {
         let mut filter = Filter::new().older_than(self.older_than.unwrap_or_default());
         if let Some(state) = self.state {
-            filter = filter.state(match state {
-                State::Running => StateFilter::Running,
-                State::Unfinished => StateFilter::Unfinished,
-                State::InDoubt => StateFilter::InDoubt,
-                State::Spent => StateFilter::Spent,
-                State::Completed => StateFilter::Completed,
-            });
+            filter = filter.state(state);
         }
         if let Some(scope) = self.caller.id() {
             filter = filter.scope(scope);

@@ -193,5 +193,6 @@ async fn the_doctor_fails_on_an_error_and_not_on_a_warning() {
     let server = Redis::start("");
     idem(&server.url(), &["doctor"]).await.assert(0, "fix: set `appendonly yes`");
     server.cli("CONFIG SET maxmemory-policy allkeys-lru");
+    server.cli("CONFIG SET maxmemory 1gb");
     idem(&server.url(), &["doctor"]).await.assert(1, "fix: CONFIG SET maxmemory-policy noeviction");
 }

@@ -111,6 +111,7 @@ impl<'a> Expansion<'a> {
         let replay_scope = self.step(quote!(set_replay_scope), options.replay_scope.as_ref());
         let fingerprint = self.step(quote!(set_fingerprint), options.fingerprint.as_ref());
         let operation = options.operation.as_ref().map_or(quote!(_), Ident::to_token_stream);
+        let take_operation = options.operation.as_ref().map(|_| quote!(#call.take_operation();));
         let runner = hidden("runner");
         // At the return type, which is where one that is not a `Result` is then reported.
         let begin =
@@ -121,6 +122,7 @@ impl<'a> Expansion<'a> {
                 use #runtime::job::call;
                 #begin
             };
+            #take_operation
             #key
             if #call.is_keyed() { #scope #replay_scope #fingerprint }
             let #runner = {

@@ -36,7 +36,9 @@ fn context(head: &mut Parts) -> Option<Arc<Context>> {
     let extensions = &mut head.extensions;
     let is_covered =
         extensions.get::<BehindAttribute>().is_some() || extensions.get::<BehindLayer>().is_some();
-    is_covered.then(|| Arc::clone(extensions.get_or_insert_default()))
+    let context: &Arc<Context> = is_covered.then(|| extensions.get_or_insert_default())?;
+    context.allow_steps();
+    Some(Arc::clone(context))
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Operation {
@@ -59,47 +61,30 @@ impl<S: Send + Sync> OptionalFromRequestParts<S> for Operation {
 
 #[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]
 mod transactions {
-    use std::sync::Arc;
-
     use axum::{extract::FromRequestParts, http::request::Parts, response::Response};
 
     use super::{MISSING_EXTENSION, context, refuse};
     use crate::{
-        engine::{Calls, Context},
+        backends::tx_database::TxSource,
         model::Error,
-        service::{Idempotency, Tx, TxDatabase},
+        service::{Idempotency, Tx},
         store::TxSettings,
     };
-    #[cfg(feature = "postgres-base")]
-    use crate::{service::postgres_tx, store::postgres_client::Pool};
 
-    fn extract<T>(
-        head: &mut Parts,
-        lend: fn(Arc<Context>, &Calls) -> Result<T, Error>,
-        with_settings: fn(T, TxSettings) -> T,
-    ) -> Result<T, Error> {
+    fn extract<DB: TxSource>(head: &mut Parts) -> Result<Tx<DB>, Error> {
         let fix = "a handler takes `Tx` without being idempotent: put `#[idempotent]` on it";
         let context = context(head).ok_or(Error::NotConfigured { fix })?;
         let idem = head.extensions.get::<Idempotency>();
         let idem = idem.ok_or(Error::NotConfigured { fix: MISSING_EXTENSION })?;
-        let settings = head.extensions.get().cloned().unwrap_or_default();
-        Ok(with_settings(lend(context, &idem.0.engine.store)?, settings))
+        let settings: TxSettings = head.extensions.get().cloned().unwrap_or_default();
+        Ok(Tx::lend(context, &idem.0.engine.store)?.with_settings(settings))
     }
 
-    impl<DB: TxDatabase, S: Send + Sync> FromRequestParts<S> for Tx<DB> {
+    impl<DB: TxSource, S: Send + Sync> FromRequestParts<S> for Tx<DB> {
         type Rejection = Response;
 
         async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, Response> {
-            extract(head, Self::lend, Self::with_settings).map_err(|error| refuse(head, &error))
-        }
-    }
-
-    #[cfg(feature = "postgres-base")]
-    impl<P: Pool, S: Send + Sync> FromRequestParts<S> for postgres_tx::Tx<P> {
-        type Rejection = Response;
-
-        async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, Response> {
-            extract(head, Self::lend, Self::with_settings).map_err(|error| refuse(head, &error))
+            extract(head).map_err(|error| refuse(head, &error))
         }
     }
 }

@@ -271,9 +271,10 @@ impl Settings {
             return Err(Box::new(not_configured(&head, fix)));
         }
         let mut call = Call::new(Arc::clone(&self.idem.0), Arc::clone(&self.options), &head);
-        call.set_context(Some(Arc::clone(
-            head.extensions.get_or_insert_default::<Arc<engine::Context>>(),
-        )));
+        let context = head.extensions.get_or_insert_default::<Arc<engine::Context>>();
+        // The handler's extractors run after the claim, so any of them may yet take steps.
+        context.allow_steps();
+        call.set_context(Some(Arc::clone(context)));
         match &self.key {
             Some(key) => call.set_key(key(&head))?,
             None => call.read_key(&head.headers).map_err(|error| call.refuse(&error))?,

@@ -5,8 +5,7 @@ use bytes::Bytes;
 
 use super::{relay::Buffered, stored};
 use crate::{
-    engine::Progress,
-    model::{OperatorError, StoreError, name::Kind, record::Stamp, steps::StepOutcome},
+    model::{OperatorError, RunState, StoreError, name::Kind, record::Stamp},
     service::{Idempotency, RecordId},
 };
 
@@ -63,14 +62,12 @@ impl Idempotency {
                     reason: "the record is a job's, so it needs a result in JSON",
                 });
             }
-            let (mut draft, settings) =
-                (stamp.result(Some(head.status.as_u16()), bytes.len()), self.0.http());
+            let mut draft = stamp.result(Some(head.status.as_u16()), bytes.len());
             stored::write_head(
                 &mut draft,
                 &HeaderMap::new(),
                 &head,
                 self.0.defaults.over(&self.0.defaults),
-                &settings.wire.style.replay_header,
             );
             Ok(stored::with_body(draft, &Buffered { bytes, trailers: None }))
         };
@@ -83,29 +80,26 @@ impl Idempotency {
     ///
     /// If there is no such record, or it is encrypted with a key that this service lacks.
     pub async fn contents(&self, id: &RecordId) -> Result<Contents, OperatorError> {
-        let (reading, history) = self
+        let (data, history) = self
             .0
             .engine
             .read_whole(&self.storage_key(id).await?)
             .await?
             .ok_or(OperatorError::NotFound)?;
-        Ok(match (reading.progress, history) {
-            (Progress::Completed(result), _) if result.status.is_none() => {
-                Contents::Job(result.payload)
-            }
-            (Progress::Completed(result), _) => {
-                let (_, response) = stored::read(result.status, &result.payload)
-                    .ok_or_else(StoreError::unreadable)?;
+        Ok(match data.state {
+            RunState::Completed if data.status.is_none() => Contents::Job(data.payload),
+            RunState::Completed => {
+                let (_, response) =
+                    stored::read(data.status, &data.payload).ok_or_else(StoreError::unreadable)?;
                 Contents::Response(response.map(|body| body.bytes))
             }
-            (_, Some(history)) => {
-                let results = history.steps().iter().filter_map(|(name, outcome)| match outcome {
-                    StepOutcome::Finished(json) => Some((name.text(), json.clone())),
-                    _ => None,
-                });
+            _ if history.is_empty() => Contents::Nothing,
+            _ => {
+                let results = history
+                    .in_order()
+                    .filter_map(|(name, event)| Some((name.text(), event.json()?.clone())));
                 Contents::Steps(results.collect())
             }
-            (_, None) => Contents::Nothing,
         })
     }
 }

@@ -30,7 +30,7 @@ pub(super) async fn record(
         return Box::pin(recording.spend(SpentCause::LiveConnection)).await.map(|()| response);
     }
     if is_live_feed(call, &response) {
-        return Box::pin(recording.decline(SpentCause::LiveConnection)).await.map(|()| response);
+        return Box::pin(recording.pass_through()).await.map(|()| response);
     }
     let length =
         response.body().size_hint().exact().or_else(|| declared_length(response.headers()));
@@ -40,8 +40,7 @@ pub(super) async fn record(
     }
     let (head, body) = response.into_parts();
     let mut draft = recording.draft(128 + length.unwrap_or(0));
-    let replay_header = &call.service.http().wire.style.replay_header;
-    stored::write_head(&mut draft, &call.head().headers, &head, call.options(), replay_header);
+    stored::write_head(&mut draft, &call.head().headers, &head, call.options());
     // A client takes a declared length's last byte for the end, and must not hear of a transaction
     // before it commits. So neither can be sent as it comes.
     let body = match length.is_some() || recording.has_transaction() {

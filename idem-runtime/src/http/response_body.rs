@@ -78,7 +78,7 @@ impl Taken {
         mut on_chunk: impl FnMut(&Bytes),
     ) -> Result<(), (SpentCause, Body)> {
         while !body.is_end_stream() {
-            let frame = match task::within(|| recording.deadline(), body.frame()).await {
+            let frame = match recording.in_time(body.frame()).await {
                 Some(Some(Ok(frame))) => frame,
                 Some(None) => break,
                 Some(Some(Err(error))) => {
@@ -104,7 +104,7 @@ impl Taken {
             if !body.is_end_stream() {
                 // A body that is always ready must neither hog the thread nor outrun the deadline.
                 tokio::task::coop::consume_budget().await;
-                if tokio::time::Instant::now() > recording.deadline() {
+                if recording.is_overdue() {
                     return Err((SpentCause::TimedOut, body));
                 }
             }

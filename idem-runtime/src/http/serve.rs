@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 use super::{call::Call, record::record, stored, treat};
 use crate::{
     engine::{
-        self, Attempt, Context, Detach, Door, Engine, Lease, Recording, Standing,
+        self, Attempt, Context, Detach, Door, Engine, Recording, Standing, Start,
         telemetry::{self, Outcome},
     },
     model::{Error, SpentCause, identity::Key, name::Kind},
@@ -44,16 +44,16 @@ impl Call {
         }
     }
 
-    /// Earlier releases took merged lines for a key of their own. What they stored there holds.
+    /// The first release took merged lines for a key of their own. What it stored there holds.
     async fn serve_merged<E: Send + 'static>(
         mut self: Box<Self>,
         attempt: Box<Attempt>,
         merged: Box<Attempt>,
         handler: Handler<E>,
     ) -> Result<Response, E> {
-        let attempt = match self.service.engine.retire(&merged).await {
-            Ok(true) => attempt,
-            Ok(false) => {
+        let attempt = match self.service.engine.has_record(&merged).await {
+            Ok(false) => attempt,
+            Ok(true) => {
                 self.key = self.merged_key.take();
                 merged
             }
@@ -68,7 +68,7 @@ struct HttpDoor<E>(Box<Call>, PhantomData<fn() -> E>);
 impl<E: Send + 'static> Door for HttpDoor<E> {
     type Work = Handler<E>;
     type Value = Result<Response, E>;
-    type Reply = Result<Response, E>;
+    type Answer = Result<Response, E>;
     const IF_LOST: SpentCause = SpentCause::StreamFailed;
     const KIND: Kind = Kind::Route;
 
@@ -90,28 +90,32 @@ impl<E: Send + 'static> Door for HttpDoor<E> {
         (standing, Some(response.status().as_u16()))
     }
 
-    async fn record(&self, value: Self::Value, recording: Recording) -> Result<Self::Reply, Error> {
+    async fn record(
+        &self,
+        value: Self::Value,
+        recording: Recording,
+    ) -> Result<Self::Answer, Error> {
         match value {
             Ok(response) => record(&self.0, response, recording).await.map(Ok),
             failure => Ok(failure),
         }
     }
 
-    fn pass(&self, value: Self::Value) -> Self::Reply {
+    fn pass(&self, value: Self::Value) -> Self::Answer {
         value
     }
 
-    fn replay(&self, status: Option<u16>, payload: &Bytes) -> Result<Self::Reply, Error> {
+    fn replay(&self, status: Option<u16>, payload: &Bytes) -> Result<Self::Answer, Error> {
         let response = stored::replay(status, payload, &self.0.head().headers)?;
         Ok(Ok(self.0.service.http().wire.mark_replay(response)))
     }
 
-    fn refuse(&self, error: Error) -> Self::Reply {
+    fn refuse(&self, error: Error) -> Self::Answer {
         Ok(self.0.service.http().wire.error_response(&error, self.0.head.as_deref()))
     }
 
     /// A handler finishes and is recorded even if its client hangs up.
-    fn carry_out(self, lease: Lease, work: Handler<E>) -> impl Future<Output = Self::Reply> {
-        Detach::new(engine::conduct(self, lease, work))
+    fn carry_out(self, start: Start, work: Handler<E>) -> impl Future<Output = Self::Answer> {
+        Detach::new(engine::conduct(self, start, work))
     }
 }

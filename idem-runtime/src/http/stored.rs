@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::{encoding, relay::Buffered};
 use crate::{
-    model::{Error, SpentCause, StoreError, name::Name, record::Draft},
+    model::{Error, SpentCause, StoreError, record::Draft},
     service::options::Effective,
     support::binary::{Reader, Sink},
 };
@@ -22,11 +22,9 @@ pub(super) fn write_head(
     request: &HeaderMap,
     response: &Parts,
     options: Effective<'_>,
-    replay_header: &HeaderName,
 ) {
     let headers = &response.headers;
     data.byte(if encoding::was_negotiated(request, headers) { NEGOTIATED } else { PLAIN });
-    data.name_in_header(replay_header.as_str());
     let for_one_hop: Vec<&str> = encoding::list(headers, &header::CONNECTION).collect();
     let is_stored = |name: &HeaderName| match name.as_str() {
         "connection"
@@ -79,7 +77,6 @@ pub(super) fn replay(
 pub(super) fn read(status: Option<u16>, payload: &Bytes) -> Option<(u8, Response<Buffered>)> {
     let mut reader = Reader(payload);
     let negotiation = reader.byte().filter(|byte| [PLAIN, NEGOTIATED].contains(byte))?;
-    Name::read_header(&mut reader);
     let headers = read_fields(&mut reader, payload)?;
     let trailers = read_fields(&mut reader, payload)?;
     let bytes = reader.shared_field(payload).filter(|_| reader.is_empty())?;

@@ -47,7 +47,7 @@ impl<'a, T, W> JobDoor<'a, T, W> {
 impl<T, E, W: Future<Output = Result<T, E>>> Door for JobDoor<'_, T, W> {
     type Work = W;
     type Value = Result<T, E>;
-    type Reply = Result<RunOutput<T>, RunError<E>>;
+    type Answer = Result<RunOutput<T>, RunError<E>>;
     const IF_LOST: SpentCause = SpentCause::Incompatible;
     const KIND: Kind = Kind::Job;
 
@@ -67,7 +67,11 @@ impl<T, E, W: Future<Output = Result<T, E>>> Door for JobDoor<'_, T, W> {
         (if value.is_ok() { Standing::Result } else { Standing::Failure }, None)
     }
 
-    async fn record(&self, value: Self::Value, recording: Recording) -> Result<Self::Reply, Error> {
+    async fn record(
+        &self,
+        value: Self::Value,
+        recording: Recording,
+    ) -> Result<Self::Answer, Error> {
         let Ok(value) = value else { return Ok(self.pass(value)) };
         let encoded = (self.codec.encode)(&value, recording.limit());
         match encoded {
@@ -81,18 +85,18 @@ impl<T, E, W: Future<Output = Result<T, E>>> Door for JobDoor<'_, T, W> {
         Ok(self.pass(Ok(value)))
     }
 
-    fn pass(&self, value: Self::Value) -> Self::Reply {
+    fn pass(&self, value: Self::Value) -> Self::Answer {
         value.map(|value| RunOutput { value, replayed: false }).map_err(RunError::Work)
     }
 
-    fn replay(&self, _: Option<u16>, payload: &Bytes) -> Result<Self::Reply, Error> {
+    fn replay(&self, _: Option<u16>, payload: &Bytes) -> Result<Self::Answer, Error> {
         match (self.codec.decode)(payload) {
             Ok(value) => Ok(Ok(RunOutput { value, replayed: true })),
             Err(cause) => Err(Error::NotReplayable { cause, status: None }),
         }
     }
 
-    fn refuse(&self, error: Error) -> Self::Reply {
+    fn refuse(&self, error: Error) -> Self::Answer {
         Err(RunError::Idempotency(error))
     }
 }

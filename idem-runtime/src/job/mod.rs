@@ -69,6 +69,13 @@ pub enum RunError<E> {
     Idempotency(Error),
 }
 
+/// Whether work keeps the `Operation` that it is given.
+#[derive(Clone, Copy, PartialEq)]
+enum Steps {
+    Possible,
+    None,
+}
+
 /// Work that has a key.
 struct Keyed {
     key: Key,
@@ -141,7 +148,7 @@ impl Job {
         let keyed = Key::new(KeyWriter::of(&key))
             .and_then(|key| self.keyed(key, request))
             .inspect_err(|error| self.report_refusal(error))?;
-        self.carry_out(Some(keyed), Codec::new(), work).await
+        self.carry_out(Some(keyed), Codec::new(), Steps::Possible, work).await
     }
 
     /// Reports an error that came before the store was asked.
@@ -154,12 +161,16 @@ impl Job {
         &self,
         keyed: Option<Keyed>,
         codec: Codec<T>,
+        steps: Steps,
         work: impl FnOnce(Operation) -> F,
     ) -> Result<RunOutput<T>, RunError<E>>
     where
         F: Future<Output = Result<T, E>>,
     {
         let context = Arc::new(Context::default());
+        if steps == Steps::Possible {
+            context.allow_steps();
+        }
         let (key, attempt) = keyed.map(|Keyed { key, attempt }| (key, attempt)).unzip();
         let operation = Operation(Arc::clone(&context));
         // Boxed, since each future that it passes through would hold a copy.

@@ -125,11 +125,10 @@ impl Builder {
         self
     }
 
-    /// How often this instance counts the store's unfinished operations, for the gauges and to warn
-    /// before one expires. With `None` it never does.
+    /// How often this instance counts the store's unfinished operations, for the gauges. With
+    /// `None` it never does.
     ///
-    /// By default that is once a minute, or once an hour while it has run no step and found nothing
-    /// unfinished. On a large store it then pauses for a hundred times as long as a count takes.
+    /// By default that is once a minute, and at most a hundredth of the time.
     ///
     /// # Panics
     ///
@@ -184,7 +183,7 @@ impl Builder {
         let encryption: Encryption = self.encryption.build();
         #[cfg(not(feature = "encryption"))]
         let encryption = Encryption::default();
-        let census = Census::new(self.census_pace, self.defaults.over(&self.defaults).policy().ttl);
+        let census = Census::new(self.census_pace);
         let service = Service {
             engine: Engine::new(self.store, self.limits, encryption, census, self.saboteur),
             defaults: self.defaults,

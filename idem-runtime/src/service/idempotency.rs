@@ -1,6 +1,6 @@
 //! The handle that a service holds.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use ::http::Extensions;
 
@@ -53,6 +53,15 @@ impl Idempotency {
     /// shutdown's own deadline.
     pub async fn drain(&self) {
         self.0.engine.drain().await;
+    }
+
+    /// Refuses new keys with `overloaded`, and waits up to `grace` as [`drain`](Self::drain) does.
+    /// Then it cuts off the runs that are left, and ends their leases.
+    ///
+    /// Their clients get `interrupted`, and another instance can take over at once. Replays go on.
+    /// Writing the leases' ends takes two `store_timeout`s at most.
+    pub async fn shut_down(&self, grace: Duration) {
+        self.0.engine.shut_down(grace).await;
     }
 }
 

@@ -4,13 +4,9 @@ mod builder;
 #[cfg(feature = "encryption")]
 mod encryption;
 mod idempotency;
-#[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]
-mod lent;
 mod operation;
 mod operator;
 pub(crate) mod options;
-#[cfg(feature = "postgres-base")]
-pub(crate) mod postgres_tx;
 mod step;
 #[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]
 mod tx;
@@ -25,9 +21,6 @@ pub use self::{
     builder::Builder,
     idempotency::Idempotency,
     operation::Operation,
-    operator::{
-        Erase, Erased, Filter, Listing, RecordId, RecordInfo, RunState, StateFilter, StepInfo,
-        StepState,
-    },
-    step::Step,
+    operator::{Erase, Erased, Filter, Listing, RecordId, RecordInfo, StepInfo, StepState},
+    step::{Step, StepFailure},
 };

@@ -62,15 +62,13 @@ impl Operation {
 
     /// A key for one call to another service, in the form of a version 4 UUID.
     ///
-    /// It is the same on every attempt at this request, and different for any other caller, route,
-    /// key, request or `label`. Without a client key it is random for each request.
+    /// It is the same on every attempt at this request, through failures, takeovers and deploys. It
+    /// is different for any other caller, route, key, request or `label`, and once the key is used
+    /// again after `ttl` or `forget`. Without a client key it is random for each request.
     ///
     /// **What you send with it must be the same on every attempt too.** A provider refuses a key that
     /// comes back with other parameters, so take any id, time or random value from an earlier
     /// [step](Self::step).
-    ///
-    /// It follows what the handler's type reads of the body. A takeover keeps the first attempt's
-    /// keys. After a failure has released the key, a deploy that reads other members changes them.
     #[track_caller]
     pub fn downstream_key(&self, label: &str) -> String {
         self.run().downstream_key(label)

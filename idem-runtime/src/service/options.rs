@@ -6,10 +6,9 @@ use ::http::{HeaderName, StatusCode};
 
 use crate::{
     engine::{OnFailure, Policy},
-    model::Prefix,
+    model::{Prefix, record::FOREVER},
 };
 
-const LONGEST: Duration = Duration::from_hours(36_500 * 24);
 static DEFAULT_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
 
 pub(crate) type StatusRule = Arc<dyn Fn(StatusCode) -> bool + Send + Sync>;
@@ -105,7 +104,7 @@ impl<'a> Effective<'a> {
 
 /// Brings a duration into the range that every store and clock can hold.
 pub(crate) fn capped(duration: Duration) -> Duration {
-    duration.min(LONGEST)
+    duration.min(FOREVER)
 }
 
 #[track_caller]

@@ -4,17 +4,22 @@ use std::{fmt, sync::Arc};
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{
-    lent::{Lent, ONLY_WHILE_RUNNING, TxStep},
-    operation::Operation,
-};
+use super::operation::Operation;
 pub use crate::backends::tx_database::TxDatabase;
 use crate::{
-    backends::tx_database::ClientError,
-    engine::{Calls, Context},
-    model::{Error, identity::KeyPart, steps::StepName},
-    store::TxSettings,
+    backends::tx_database::TxSource,
+    engine::{
+        Calls, Context,
+        step::{self, Entered, Guarantee, InTransaction},
+    },
+    model::{Error, StoreError, identity::KeyPart, steps::StepName},
+    store::{
+        TxSettings,
+        transaction::{Lender, OpenTransaction},
+    },
 };
+
+const ONLY_WHILE_RUNNING: &str = "a `Tx` can only be used while its handler runs";
 
 /// An extractor for a transaction on the store's database, which commits together with the
 /// handler's response. What the handler writes through it happens exactly once.
@@ -38,13 +43,19 @@ use crate::{
 /// - A streamed response is read to its end before the commit, and then sent. One that cannot be
 ///   stored (too large, broken off, server-sent events) commits with its key spent.
 /// - A request without a key gets its transaction too, ended by the same rule.
-/// - Do not send `COMMIT` or `ROLLBACK` through it: that is `commit_failed`, and on Postgres what
-///   it committed stays. Savepoints are fine.
+/// - Do not send `COMMIT` or `ROLLBACK` through it, and return at once if a nested `begin()` fails
+///   or is dropped. Each ends the transaction, and the answer is `commit_failed`. Savepoints are fine.
 /// - It must not outlive the handler. Moved into a task that is still running, it commits nothing.
 ///
 /// It is `not_configured` without the attribute or the layer, and on any other store. A job gets
-/// one from [`Operation::tx`].
-pub struct Tx<DB: TxDatabase>(Lent<DB::Store>);
+/// one from [`Operation::tx`]. An adapter for another Postgres client names it for its own pool:
+/// `pub type Tx = idem_runtime::Tx<Pool>`.
+pub struct Tx<DB: TxSource> {
+    context: Arc<Context>,
+    store: DB::Store,
+    settings: TxSettings,
+    begun: Option<Result<<DB::Store as Lender>::Open, StoreError>>,
+}
 
 impl Operation {
     /// The run's [`Tx`], for a job or for code that has only the `Operation`. The run's result
@@ -55,15 +66,35 @@ impl Operation {
     /// `not_configured` unless the records are in a database of type `DB`, or if the run's `Tx` is
     /// in use or has begun its transaction.
     #[track_caller]
-    pub fn tx<DB: TxDatabase>(&self) -> Result<Tx<DB>, Error> {
+    pub fn tx<DB: TxSource>(&self) -> Result<Tx<DB>, Error> {
         Tx::lend(Arc::clone(&self.0), &self.run().engine.store)
     }
 }
 
-impl<DB: TxDatabase> Tx<DB> {
+impl<DB: TxSource> Tx<DB> {
     pub(crate) fn lend(context: Arc<Context>, store: &Calls) -> Result<Self, Error> {
-        let fix = "`Tx` needs the records in its own database: use `PostgresStore` for `Tx<Postgres>`, or `SqliteStore` for `Tx<Sqlite>`. A store that wraps one must implement `Store::wrapped`, and one that an adapter has made goes with that adapter's `Tx`";
-        Lent::new(context, store, fix).map(Self)
+        let fix = "`Tx` needs the records in its own database: use `PostgresStore` for `Tx<Postgres>`, or `SqliteStore` for `Tx<Sqlite>`. An adapter's `Tx` goes with the store that its adapter's `store` function makes. A store that wraps one must implement `Store::wrapped`";
+        let store = store.inner.find::<DB::Store>().ok_or(Error::NotConfigured { fix })?;
+        match context.lend_transaction() {
+            true => Ok(Self { context, store, settings: TxSettings::new(), begun: None }),
+            false => Err(Error::NotConfigured {
+                fix: "a run takes `Tx` twice: take it once, and pass it on",
+            }),
+        }
+    }
+
+    /// The same as [`Operation::tx`].
+    ///
+    /// # Errors
+    ///
+    /// As that.
+    #[track_caller]
+    pub fn of(operation: &Operation) -> Result<Self, Error> {
+        operation.tx()
+    }
+
+    fn has_begun(&self) -> bool {
+        matches!(self.begun, Some(Ok(_)))
     }
 
     /// Adds settings for every transaction that this begins, after any that the request has.
@@ -74,7 +105,8 @@ impl<DB: TxDatabase> Tx<DB> {
     #[must_use]
     #[track_caller]
     pub fn with_settings(mut self, settings: TxSettings) -> Self {
-        self.0.add_settings(settings);
+        assert!(!self.has_begun(), "give a `Tx` its settings before its transaction begins");
+        self.settings.0.extend(settings.0);
         self
     }
 
@@ -85,11 +117,19 @@ impl<DB: TxDatabase> Tx<DB> {
     ///
     /// # Errors
     ///
-    /// If the transaction cannot begin, or if this is called before or after the handler's run.
-    pub async fn connection(&mut self) -> Result<&mut DB::Connection, ClientError> {
-        match self.0.open().await? {
-            Some(open) => Ok(DB::connection(open)),
-            None => Err(ClientError::Configuration(ONLY_WHILE_RUNNING.into())),
+    /// If the transaction cannot begin, if the pool leads to another database than the records, or
+    /// if this is called before or after the handler's run. The error is the client's own.
+    pub async fn connection(&mut self) -> Result<DB::Lent<'_>, <DB::Store as Lender>::Error> {
+        let run = self.context.run().filter(|_| !self.context.is_closed());
+        if let Some(run) = run.filter(|_| !self.has_begun()) {
+            run.note_transaction();
+            // Remembered, so that a handler that swallows the error cannot report success.
+            self.begun = Some(Err(StoreError::new("the transaction could not begin")));
+            self.begun = Some(Ok(self.store.begin(run.fence, &self.settings).await?));
+        }
+        match (run, &mut self.begun) {
+            (Some(_), Some(Ok(open))) => Ok(DB::lend(open)),
+            _ => Err(DB::misuse(ONLY_WHILE_RUNNING)),
         }
     }
 
@@ -118,23 +158,43 @@ impl<DB: TxDatabase> Tx<DB> {
     pub async fn step<T, E>(
         &mut self,
         name: impl KeyPart,
-        work: impl AsyncFnOnce(&mut DB::Connection) -> Result<T, E>,
+        work: impl AsyncFnOnce(DB::Lent<'_>) -> Result<T, E>,
     ) -> Result<T, E>
     where
         T: Serialize + DeserializeOwned,
     {
-        let (mut step, run) = match self.0.enter_step(StepName::of(&name)).await {
-            TxStep::Recorded(value) => return Ok(value),
-            TxStep::Open(step, run) => (step, run),
+        let (run, name) = (self.context.run().expect(ONLY_WHILE_RUNNING), StepName::of(&name));
+        let running = match step::enter(
+            &self.context,
+            run,
+            name,
+            Guarantee::ExactlyOnce,
+            (|value: T| value, None),
+        )
+        .await
+        {
+            Entered::Recorded(value) => return Ok(value),
+            Entered::Running(running) => running,
         };
+        let (store, settings) = (&self.store, &self.settings);
+        let begin = async { store.begin(run.fence, settings).await.map_err(StoreError::new) };
+        let mut step = InTransaction::begin(running, run, begin).await;
         let (running, open) = step.parts();
-        let value = running.perform(work(DB::connection(open))).await?;
+        let value = running.perform(work(DB::lend(open))).await?;
         Ok(step.commit(run, value).await)
     }
 }
 
-impl<DB: TxDatabase> fmt::Debug for Tx<DB> {
+/// It hands the transaction to the run, which ends it.
+impl<DB: TxSource> Drop for Tx<DB> {
+    fn drop(&mut self) {
+        let erase = |open| Box::new(open) as Box<dyn OpenTransaction>;
+        self.context.return_transaction(self.begun.take().map(|begun| begun.map(erase)));
+    }
+}
+
+impl<DB: TxSource> fmt::Debug for Tx<DB> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        f.debug_struct("Tx").field("has_begun", &self.has_begun()).finish_non_exhaustive()
     }
 }

@@ -104,10 +104,7 @@ impl OperationInput for NoArguments {}
 impl OperationInput for crate::service::Operation {}
 
 #[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]
-impl<DB: crate::service::TxDatabase> OperationInput for crate::service::Tx<DB> {}
-
-#[cfg(feature = "postgres-base")]
-impl<P: crate::store::postgres_client::Pool> OperationInput for crate::service::postgres_tx::Tx<P> {}
+impl<DB: crate::backends::tx_database::TxSource> OperationInput for crate::service::Tx<DB> {}
 
 impl<R: OperationOutput> OperationOutput for Reply<R> {
     type Inner = R::Inner;

@@ -72,9 +72,6 @@ impl Wire {
     /// Reports an error that came before the engine was asked, and makes its response.
     pub(crate) fn refuse(&self, route: &Route, error: &Error, head: Option<&Parts>) -> Response {
         telemetry::request(route.as_str(), None, Outcome::Error(error));
-        if matches!(error, Error::ScopeAmbiguous { .. }) {
-            tracing::error!(route = route.as_str(), outcome = error.code(), %error, "request refused");
-        }
         let mut response = self.error_response(error, head);
         if error.is_miswiring() {
             response.extensions_mut().insert(NeverRan);

@@ -36,6 +36,9 @@ fn render(error: &Error) -> Response {
         _ => (error.status(), "api_error", error.code()),
     };
     let should_retry = error.retry_after().is_some() || matches!(error, Error::TimedOut);
-    let body = json!({ "error": { "type": kind, "code": code, "message": error.to_string() } });
+    let mut body = json!({ "error": { "type": kind, "code": code, "message": error.to_string() } });
+    if let Error::NotReplayable { cause, .. } = error {
+        body["error"]["cause"] = cause.code().into();
+    }
     (status, [(SHOULD_RETRY, should_retry.to_string())], Json(body)).into_response()
 }

@@ -4,7 +4,7 @@ mod bounds;
 pub mod probe;
 
 use self::bounds::{KeyValue, Refusable, Returnable, Storable};
-use super::{Codec, Job, RunError};
+use super::{Codec, Job, RunError, Steps};
 use crate::model::{
     Error,
     fingerprint::serialized::Fingerprintable,
@@ -13,7 +13,7 @@ use crate::model::{
 pub use crate::service::{Idempotency, Operation};
 
 /// One call of a function that returns `R`, which is `Result<T, E>`.
-pub struct Call<R, T, E> {
+pub struct Invocation<R, T, E> {
     work: Work<T>,
     returns: Returns<R, T, E>,
 }
@@ -25,6 +25,7 @@ struct Work<T> {
     /// Set last, and only where there is a key.
     keyed: Option<super::Keyed>,
     codec: Codec<T>,
+    steps: Steps,
 }
 
 /// Stands in for the bounds on the return type. Only [`call`] states them, so the compiler reports
@@ -36,21 +37,26 @@ struct Returns<R, T, E> {
 }
 
 /// Begins a call.
-pub fn call<R>(job: Job) -> Call<R, R::Value, R::Error>
+pub fn call<R>(job: Job) -> Invocation<R, R::Value, R::Error>
 where
     R: Returnable<Value: Storable, Error: Refusable>,
 {
-    Call {
-        work: Work { job, key: None, keyed: None, codec: Codec::new() },
+    Invocation {
+        work: Work { job, key: None, keyed: None, codec: Codec::new(), steps: Steps::None },
         returns: Returns { to_result: R::into_result, from_result: R::of, from_error: From::from },
     }
 }
 
 /// A setter's error is the value that the function returns.
-impl<R, T, E> Call<R, T, E> {
+impl<R, T, E> Invocation<R, T, E> {
     /// Whether the call has a key.
     pub fn is_keyed(&self) -> bool {
         self.work.key.is_some()
+    }
+
+    /// The body binds its `Operation`.
+    pub fn take_operation(&mut self) {
+        self.work.steps = Steps::Possible;
     }
 
     /// Takes the value of the `key` closure.
@@ -94,7 +100,7 @@ impl<T> Work<T> {
     where
         F: Future<Output = Result<T, E>>,
     {
-        Ok(self.job.carry_out(self.keyed, self.codec, work).await?.value)
+        Ok(self.job.carry_out(self.keyed, self.codec, self.steps, work).await?.value)
     }
 }
 

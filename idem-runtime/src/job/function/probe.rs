@@ -9,7 +9,7 @@ use std::{cell::Cell, future::poll_fn, marker::PhantomData, pin::pin, task::Poll
 
 use futures_util::FutureExt;
 
-use super::{Call, Operation};
+use super::{Invocation, Operation};
 use crate::{
     RunError,
     engine::telemetry::{self, Outcome},
@@ -20,7 +20,7 @@ type LocalError = Box<dyn std::error::Error>;
 /// Stands for the error type `E`.
 pub struct Probe<E>(PhantomData<fn() -> E>);
 
-impl<R, T, E> Call<R, T, E> {
+impl<R, T, E> Invocation<R, T, E> {
     /// Stands for the function's error type.
     pub fn probe(&self) -> Probe<E> {
         Probe(PhantomData)
@@ -54,7 +54,7 @@ impl ReleaseFirst {
     /// Runs the body, replays or refuses.
     pub async fn run<R, T, E, F: Future<Output = R>>(
         self,
-        Call { work, returns }: Call<R, T, E>,
+        Invocation { work, returns }: Invocation<R, T, E>,
         body: impl FnOnce(Operation) -> F,
     ) -> R {
         returns.outcome(work.run(|operation| body(operation).map(returns.to_result)).await)
@@ -73,7 +73,7 @@ impl ReturnAtOnce {
     /// Runs the body, replays or refuses.
     pub async fn run<R, T, F: Future<Output = R>>(
         self,
-        Call { work, returns }: Call<R, T, LocalError>,
+        Invocation { work, returns }: Invocation<R, T, LocalError>,
         body: impl FnOnce(Operation) -> F,
     ) -> R {
         let set_aside = |output| {

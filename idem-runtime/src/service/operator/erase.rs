@@ -5,23 +5,18 @@ use std::{fmt, pin::Pin};
 use futures_util::future::try_join_all;
 
 use crate::{
-    engine::{Engine, Pages, Removal},
-    model::{
-        OperatorError, OwnerToken, Prefix, StorageKey, StoreError, identity::ScopeId,
-        steps::is_entry,
-    },
+    engine::{Inspection, Pages, Remains, Removal},
+    model::{OperatorError, Prefix, StorageKey, earlier, identity::ScopeId},
     service::Idempotency,
-    store::{Among, Listed, Query},
+    store::{Listed, Query},
 };
 
 const REMOVALS_AT_ONCE: usize = 32;
-/// How many entries wait for one check that no run needs them.
-const MOST_LEFTOVERS: usize = 10_000;
 
 /// The erasure that [`Idempotency::erase`] describes. Await it to carry it out.
 #[must_use = "it erases nothing until it is awaited"]
 pub struct Erase<'a> {
-    engine: &'a Engine,
+    idem: &'a Idempotency,
     query: Query,
     on_progress: Box<dyn FnMut(&Erased) + Send + 'a>,
     erased: Erased,
@@ -33,8 +28,6 @@ pub struct Erase<'a> {
 pub struct Erased {
     /// How many records of requests and jobs it deleted.
     pub records: u64,
-    /// How many further records it deleted that held steps.
-    pub step_records: u64,
     /// The keys that it skipped because a run held them. Unless this is empty, erase again later.
     pub running: Vec<StorageKey>,
 }
@@ -51,19 +44,15 @@ impl Idempotency {
     /// ```
     ///
     /// A request whose record is gone runs again if it is retried, so lock the caller out first.
-    /// Records are deleted one by one, so a failure leaves some, and a further call goes on.
+    /// Records are deleted one by one, so a failure leaves some, and a further call goes on. A key
+    /// whose run was cut off keeps an empty marker for an hour, in case that run is only late.
     pub fn erase(&self, scope: impl Into<ScopeId>) -> Erase<'_> {
         let query = Query {
             prefix: Some(self.0.key_prefix()),
             scope: Some(scope.into().0),
-            ..Query::among(Among::All)
+            ..Query::in_state(None)
         };
-        Erase {
-            engine: &self.0.engine,
-            query,
-            on_progress: Box::new(|_| ()),
-            erased: Erased::default(),
-        }
+        Erase { idem: self, query, on_progress: Box::new(|_| ()), erased: Erased::default() }
     }
 }
 
@@ -91,78 +80,47 @@ impl<'a> Erase<'a> {
     }
 
     async fn run(mut self) -> Result<Erased, OperatorError> {
-        // Entries can outlive their operation, and nothing but their owner says whose they are.
-        let has_entries = self.remove_records().await?;
+        // An earlier release kept steps as records of their own, which one of its runs may still need.
+        let has_entries = self.remove_all(|listed| !earlier::is_entry(&listed.record.data)).await?;
         if has_entries && self.erased.running.is_empty() {
-            self.remove_leftovers().await?;
+            self.remove_all(|listed| earlier::is_entry(&listed.record.data)).await?;
         }
-        let Erased { records, step_records, running } = &self.erased;
-        tracing::info!(
-            records,
-            step_records,
-            running = running.len(),
-            "a caller's records were erased"
-        );
+        let Erased { records, running } = &self.erased;
+        tracing::info!(records, running = running.len(), "a caller's records were erased");
         Ok(self.erased)
     }
 
-    /// Says whether it came across any entry.
-    async fn remove_records(&mut self) -> Result<bool, StoreError> {
-        let (engine, mut pages, mut has_entries) =
-            (self.engine, Pages::new(self.query.clone()), false);
-        while let Some(page) = pages.next(engine).await? {
-            let (entries, records): (Vec<_>, Vec<_>) =
-                page.into_iter().partition(|listed| is_entry(&listed.record.data));
-            has_entries |= !entries.is_empty();
-            for batch in records.chunks(REMOVALS_AT_ONCE) {
+    /// Says whether it came across any record that was not wanted.
+    async fn remove_all(&mut self, is_wanted: fn(&Listed) -> bool) -> Result<bool, OperatorError> {
+        let (engine, policy) = (&self.idem.0.engine, self.idem.0.default_policy());
+        let (mut pages, mut has_others) = (Pages::new(self.query.clone()), false);
+        while let Some(mut page) = pages.next(engine).await? {
+            has_others |= !page.iter().all(is_wanted);
+            page.retain(is_wanted);
+            for batch in page.chunks(REMOVALS_AT_ONCE) {
                 let removals = Vec::from_iter(
-                    batch.iter().map(|listed| engine.remove(&listed.key, &listed.record)),
+                    batch
+                        .iter()
+                        .map(|it| engine.remove(&it.key, &it.record, Remains::Nothing, policy)),
                 );
-                for (Listed { key, .. }, removal) in batch.iter().zip(try_join_all(removals).await?)
+                for (Listed { key, record, .. }, removal) in
+                    batch.iter().zip(try_join_all(removals).await?)
                 {
                     match removal {
-                        Removal::Removed { entries } => {
+                        Removal::Removed if !Inspection::is_hidden(record) => {
                             tracing::info!(record = %key.logged(), "a record was erased");
                             self.erased.records += 1;
-                            self.erased.step_records += entries;
                         }
-                        Removal::AlreadyGone => {}
-                        Removal::Running if self.erased.running.contains(key) => {}
-                        Removal::Running => self.erased.running.push(key.clone()),
+                        Removal::Running if !self.erased.running.contains(key) => {
+                            self.erased.running.push(key.clone())
+                        }
+                        _ => {}
                     }
                 }
             }
             (self.on_progress)(&self.erased);
         }
-        Ok(has_entries)
-    }
-
-    /// An entry that was listed while the caller had nothing in progress afterwards belongs to no run.
-    async fn remove_leftovers(&mut self) -> Result<(), StoreError> {
-        let mut pages = Pages::new(self.query.clone());
-        loop {
-            let mut leftovers: Vec<(StorageKey, OwnerToken)> = Vec::new();
-            while leftovers.len() < MOST_LEFTOVERS
-                && let Some(page) = pages.next(self.engine).await?
-            {
-                let entries = page.into_iter().filter(|listed| is_entry(&listed.record.data));
-                leftovers.extend(entries.map(|listed| (listed.key, listed.record.owner)));
-            }
-            if leftovers.is_empty() {
-                return Ok(());
-            }
-            let mut in_progress =
-                Pages::new(Query { among: Among::InProgress, ..self.query.clone() });
-            while let Some(page) = in_progress.next(self.engine).await? {
-                let runs = page.into_iter().filter(|listed| !is_entry(&listed.record.data));
-                self.erased.running.extend(runs.map(|listed| listed.key));
-            }
-            if !self.erased.running.is_empty() {
-                return Ok(());
-            }
-            self.erased.step_records += self.engine.remove_entries(leftovers).await?;
-            (self.on_progress)(&self.erased);
-        }
+        Ok(has_others)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::{
         identity::{self, Key, KeyPart, KeyWriter, Scope, Target},
     },
     service::Idempotency,
-    store::{Among, Query},
+    store::Query,
     support::binary::{Digest, from_hex},
 };
 
@@ -18,7 +18,7 @@ use crate::{
 ///
 /// ```
 /// # use {axum::http::Method, idem_runtime::*};
-/// # #[tokio::main] async fn main() -> Result<(), Error> {
+/// # #[tokio::main] async fn main() -> Result<(), OperatorError> {
 /// # let idem = Idempotency::new(MemoryStore::new());
 /// let id = RecordId::route(Scope::new(42), Method::POST, "/charges", "8e03978e");
 /// if let Some(record) = idem.lookup(&id).await? {
@@ -112,7 +112,7 @@ impl Idempotency {
                 let query = Query {
                     prefix: id.prefix.clone(),
                     identity: Some(*identity),
-                    ..Query::among(Among::All)
+                    ..Query::in_state(None)
                 };
                 Ok(self.0.engine.find(query).await?.ok_or(OperatorError::NotFound)?.key)
             }

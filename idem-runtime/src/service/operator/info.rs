@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use super::id::RecordId;
 use crate::{
-    engine::{Inspection, Progress},
+    engine::Inspection,
     model::{
-        SpentCause, StorageKey,
-        identity::ScopeId,
+        RunState, SpentCause, StorageKey,
+        identity::{KeyPart, ScopeId},
         name::Kind,
-        steps::{Event, StepOutcome, step_key},
+        provider_keys::Seed,
+        record::is_forever,
+        steps::{Event, StepName},
     },
 };
 
@@ -22,20 +24,30 @@ pub struct RecordInfo {
     pub storage_key: StorageKey,
     /// How far its request has come.
     pub state: RunState,
+    /// Why it is spent, or how its last run ended. After [`Crashed`](SpentCause::Crashed), a step
+    /// beyond those that are recorded may have run.
+    pub cause: Option<SpentCause>,
+    /// How many runs it has had. They are not counted once it has ended.
+    pub runs: u32,
     /// The time since its request first claimed the key, by the instances' clocks.
     pub age: Duration,
-    /// The time until it expires, if its store can list records.
+    /// The time until it expires. `None` if it never does, or its store cannot list records.
     pub expires_in: Option<Duration>,
-    /// Its route's template. The first release did not record it.
+    /// Its route's template.
     pub route: Option<String>,
-    /// Its job's name. The first release did not record it.
+    /// Its job's name.
     pub job: Option<String>,
-    /// The HTTP status of its response, if it has had one.
+    /// The HTTP status of its response, or of its last run's.
     pub status: Option<u16>,
     /// Whether it is stored encrypted.
     pub is_encrypted: bool,
-    /// The steps that it has recorded, oldest first. They are gone once it has finished.
+    /// The ids of the keys that it and its steps are encrypted with. A key must stay until no record
+    /// has its id.
+    pub encryption_keys: Vec<String>,
+    /// The steps that it has recorded, oldest first, and then the one at which its last run failed.
+    /// They are gone once it has ended.
     pub steps: Vec<StepInfo>,
+    seed: Option<Seed>,
 }
 
 impl RecordInfo {
@@ -49,17 +61,27 @@ impl RecordInfo {
         ScopeId(self.storage_key.scope)
     }
 
+    /// The `step.key()` that a step of this name has in this operation, whether or not it has run.
+    /// `None` if the record cannot be read.
+    pub fn step_key(&self, name: impl KeyPart) -> Option<String> {
+        Some(self.seed?.step_key(&StepName::of(&name)))
+    }
+
     pub(super) fn unreadable(storage_key: StorageKey, expires_in: Option<Duration>) -> Self {
         Self {
             storage_key,
             state: RunState::Unreadable,
+            cause: None,
+            runs: 0,
             age: Duration::ZERO,
-            expires_in,
+            expires_in: expires_in.filter(|left| !is_forever(*left)),
             route: None,
             job: None,
             status: None,
             is_encrypted: false,
+            encryption_keys: Vec::new(),
             steps: Vec::new(),
+            seed: None,
         }
     }
 
@@ -68,43 +90,43 @@ impl RecordInfo {
         expires_in: Option<Duration>,
         inspection: &Inspection,
     ) -> Self {
-        let Inspection { reading, is_encrypted, history } = inspection;
-        let (state, status) = match (&reading.progress, history) {
-            (Progress::Running, _) => (RunState::InProgress, None),
-            (Progress::Crashed, None) => (RunState::Crashed, None),
-            (Progress::Crashed, Some(Err(_))) => (RunState::Unreadable, None),
-            (Progress::Crashed, Some(Ok(history))) => match history.step_in_doubt() {
-                None => (RunState::Unfinished, None),
-                Some(_) => (RunState::InDoubt, None),
-            },
-            (Progress::Completed(stored), _) => (RunState::Completed, stored.status),
-            (Progress::Spent { status, cause }, _) => (RunState::Spent(*cause), *status),
-        };
-        let seed = [storage_key.identity, reading.stamp.fingerprint.canonical];
-        let step = |(name, outcome): &Event| StepInfo {
+        let Inspection { reading, key_ids, history } = inspection;
+        let (data, seed) = (&reading.data, reading.data.stamp.seed(&storage_key));
+        let step = |name: &StepName, state| StepInfo {
             name: name.text(),
-            key: step_key(&seed, name),
-            state: match outcome {
-                StepOutcome::Finished(_) => StepState::Finished,
-                StepOutcome::InDoubt => StepState::InDoubt,
-                StepOutcome::Unstorable(cause) => StepState::Unstorable(*cause),
-            },
-        };
-        Self {
-            storage_key,
+            key: seed.step_key(name),
             state,
-            age: reading.stamp.age(),
-            expires_in,
-            route: reading.stamp.name.text(Kind::Route),
-            job: reading.stamp.name.text(Kind::Job),
-            status,
-            is_encrypted: *is_encrypted,
-            steps: history.iter().flatten().flat_map(|history| history.steps()).map(step).collect(),
+        };
+        let recorded = history.iter().flat_map(|history| history.in_order());
+        let is_recorded = |name| history.as_ref().is_ok_and(|history| history.get(name).is_some());
+        let failed = data.failed_step.iter().filter(|name| !is_recorded(name));
+        Self {
+            state: if history.is_err() && !reading.is_leased {
+                RunState::Unreadable
+            } else {
+                reading.state()
+            },
+            cause: data
+                .cause
+                .or((data.is_cut_off() && !reading.is_leased).then_some(SpentCause::Crashed)),
+            runs: data.runs,
+            age: data.stamp.birth.age(),
+            route: data.stamp.name.text(Kind::Route),
+            job: data.stamp.name.text(Kind::Job),
+            status: data.status,
+            is_encrypted: !key_ids.is_empty(),
+            encryption_keys: key_ids.iter().map(hex::encode).collect(),
+            steps: recorded
+                .map(|(name, event)| step(name, StepState::after(event)))
+                .chain(failed.map(|name| step(name, StepState::Unfinished)))
+                .collect(),
+            seed: Some(seed),
+            ..Self::unreadable(storage_key, expires_in)
         }
     }
 }
 
-/// One recorded step of an operation.
+/// One step of an operation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StepInfo {
@@ -126,25 +148,23 @@ pub enum StepState {
     InDoubt,
     /// It succeeded, and its result could not be stored.
     Unstorable(SpentCause),
+    /// It is a `try_step`, and its failure is stored.
+    Failed,
+    /// An operator gave it its result, which can be corrected until a run has used it.
+    Settled,
+    /// It failed or was dropped in the last run, perhaps after its effect. A retry runs it again.
+    Unfinished,
 }
 
-/// How far a record's request has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum RunState {
-    /// It is running, or its holder died less than a lease ago.
-    InProgress,
-    /// Its lease ran out before it finished.
-    Crashed,
-    /// Its result is stored.
-    Completed,
-    /// It ran, and there is nothing to replay.
-    Spent(SpentCause),
-    /// It crashed or failed after a step, and no run holds it. A retry resumes it.
-    Unfinished,
-    /// It is unfinished, and a step in doubt keeps it from resuming.
-    InDoubt,
-    /// It or its steps are damaged, from a later release, or encrypted with a key that this service
-    /// lacks. Only a listing has such records: `lookup` gives the error.
-    Unreadable,
+impl StepState {
+    fn after(event: &Event) -> Self {
+        match event {
+            Event::Finished(_) | Event::Used => Self::Finished,
+            Event::Begun => Self::InDoubt,
+            Event::Unstorable(cause) => Self::Unstorable(*cause),
+            Event::Failed(_) => Self::Failed,
+            Event::Settled(_) => Self::Settled,
+            Event::NotDone => Self::Unfinished,
+        }
+    }
 }

@@ -2,38 +2,22 @@
 
 use std::{fmt, time::Duration};
 
-use super::info::{RecordInfo, RunState};
+use super::info::RecordInfo;
 use crate::{
-    engine::Pages,
-    model::{OperatorError, Prefix, identity::ScopeId, steps::is_entry},
+    engine::{Inspection, Pages},
+    model::{OperatorError, Prefix, RunState, identity::ScopeId},
     service::Idempotency,
-    store::{Among, Listed, Query, RecordState},
+    store::{Listed, Query, RecordState},
 };
 
 /// Which records [`Idempotency::list`] gives. The default is all of them, under every prefix.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Filter {
-    state: Option<StateFilter>,
+    state: Option<RunState>,
     scope: Option<ScopeId>,
     older_than: Duration,
     prefix: Option<Prefix>,
-}
-
-/// A group of [`RunState`]s.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum StateFilter {
-    /// A run holds the key.
-    Running,
-    /// It crashed, or failed after a step, and no run holds it. That includes those in doubt.
-    Unfinished,
-    /// A step is in doubt, or may be, since the steps cannot be read.
-    InDoubt,
-    /// It ran, and there is nothing to replay.
-    Spent,
-    /// Its result is stored.
-    Completed,
 }
 
 impl Filter {
@@ -42,8 +26,9 @@ impl Filter {
         Self::default()
     }
 
-    /// Only records in this state.
-    pub fn state(self, state: StateFilter) -> Self {
+    /// Only records in this state. `Unfinished` includes those that are in doubt or parked, and a
+    /// record that cannot be read is listed under any state that it may be in.
+    pub fn state(self, state: RunState) -> Self {
         Self { state: Some(state), ..self }
     }
 
@@ -68,44 +53,27 @@ impl Filter {
     }
 
     fn query(&self) -> Query {
-        let among = match self.state {
-            Some(StateFilter::Running | StateFilter::Unfinished | StateFilter::InDoubt) => {
-                Among::InProgress
-            }
-            Some(StateFilter::Spent) => Among::Spent,
-            Some(StateFilter::Completed) | None => Among::All,
-        };
         Query {
             prefix: self.prefix.clone(),
             scope: self.scope.map(|scope| scope.0),
-            ..Query::among(among)
+            ..Query::in_state(self.state)
         }
     }
 
     /// As far as the store's own view tells, which spares reading the steps of other records.
     fn may_admit(&self, Listed { record, .. }: &Listed) -> bool {
-        let needed = self.state.map(|state| match state {
-            StateFilter::Running => RecordState::Leased,
-            StateFilter::Unfinished | StateFilter::InDoubt => RecordState::LeaseEnded,
-            StateFilter::Spent | StateFilter::Completed => RecordState::Completed,
-        });
-        !is_entry(&record.data) && needed.is_none_or(|needed| needed == record.state)
+        let is_running = record.state == RecordState::Leased;
+        let fits =
+            |asked| asked == RunState::Unreadable || (asked == RunState::Running) == is_running;
+        !Inspection::is_hidden(record) && self.state.is_none_or(fits)
     }
 
     fn admits(&self, record: &RecordInfo) -> bool {
-        use {RunState as Is, StateFilter as Asked};
-        let is_in_state = self.state.is_none_or(|asked| {
-            matches!(
-                (asked, record.state),
-                (Asked::Running, Is::InProgress | Is::Unreadable)
-                    | (
-                        Asked::Unfinished,
-                        Is::Crashed | Is::Unfinished | Is::InDoubt | Is::Unreadable
-                    )
-                    | (Asked::InDoubt, Is::InDoubt | Is::Unreadable)
-                    | (Asked::Spent, Is::Spent(_))
-                    | (Asked::Completed, Is::Completed)
-            )
+        use RunState as Is;
+        let is_in_state = self.state.is_none_or(|asked| match record.state {
+            Is::InDoubt | Is::Parked if asked == Is::Unfinished => true,
+            Is::Unreadable if asked.is_open() => true,
+            state => state == asked,
         });
         // A record whose head cannot be read has no known age.
         let has_no_age = record.state == Is::Unreadable && record.age.is_zero();
@@ -157,10 +125,10 @@ impl Idempotency {
     /// Lists records a page at a time, without holding up requests.
     ///
     /// ```
-    /// use idem_runtime::{Filter, Idempotency, OperatorError, StateFilter};
+    /// use idem_runtime::{Filter, Idempotency, OperatorError, RunState};
     ///
     /// async fn report(idem: &Idempotency) -> Result<(), OperatorError> {
-    ///     let mut listing = idem.list(Filter::new().state(StateFilter::InDoubt));
+    ///     let mut listing = idem.list(Filter::new().state(RunState::InDoubt));
     ///     while let Some(page) = listing.next_page().await? {
     ///         for record in page {
     ///             println!("{} on {:?}, for {:?}", record.storage_key, record.route, record.age);

@@ -9,14 +9,14 @@ mod settle;
 pub use self::{
     erase::{Erase, Erased},
     id::RecordId,
-    info::{RecordInfo, RunState, StepInfo, StepState},
-    list::{Filter, Listing, StateFilter},
+    info::{RecordInfo, StepInfo, StepState},
+    list::{Filter, Listing},
 };
 use super::idempotency::Idempotency;
 use crate::{
-    engine::Removal,
-    model::{Error, OperatorError, StorageKey},
-    store::{Finding, Query, Record},
+    engine::{Remains, Removal},
+    model::{OperatorError, StorageKey},
+    store::{Finding, Query},
 };
 
 impl Idempotency {
@@ -24,35 +24,35 @@ impl Idempotency {
     ///
     /// # Errors
     ///
-    /// `key_invalid`, or `store_unavailable` if the store fails or the record cannot be read.
-    pub async fn lookup(&self, id: &RecordId) -> Result<Option<RecordInfo>, Error> {
-        let Some((key, record)) = self.fetch(id).await? else { return Ok(None) };
-        let engine = &self.0.engine;
-        let inspection = engine.inspect(&key, &record).await.map_err(Error::StoreUnavailable)?;
-        if let Some(Err(error)) = inspection.history {
-            return Err(Error::StoreUnavailable(error));
-        }
+    /// If the id's key is invalid, the store fails, or the record cannot be read.
+    pub async fn lookup(&self, id: &RecordId) -> Result<Option<RecordInfo>, OperatorError> {
+        let (Some(key), engine) = (self.key_of(id).await?, &self.0.engine) else { return Ok(None) };
+        let Some(inspection) = engine.inspect(&key).await?.transpose()? else { return Ok(None) };
+        inspection.history.as_ref().map_err(Clone::clone)?;
         let listed = engine.find(Query::of(&key)).await.unwrap_or_default();
         Ok(Some(RecordInfo::of(key, listed.map(|listed| listed.expires_in), &inspection)))
     }
 
     /// Deletes one record and its steps, so that its key runs again. Says whether there was one.
     ///
-    /// This is how a spent key is freed once someone has checked what happened. It also deletes a
-    /// record that cannot be read.
+    /// That run has new provider keys, so **other services act again**. This is how a spent key is
+    /// freed once someone has checked what happened. It also deletes a record that cannot be read.
     ///
     /// # Errors
     ///
-    /// `in_progress` while a run holds the key, `key_invalid`, or `store_unavailable`.
-    pub async fn forget(&self, id: &RecordId) -> Result<bool, Error> {
-        let Some((key, record)) = self.fetch(id).await? else { return Ok(false) };
-        match self.0.engine.remove(&key, &record).await.map_err(Error::StoreUnavailable)? {
-            Removal::Removed { .. } => {
+    /// If a run holds the key, the id's key is invalid, or the store fails.
+    pub async fn forget(&self, id: &RecordId) -> Result<bool, OperatorError> {
+        let (Some(key), engine) = (self.key_of(id).await?, &self.0.engine) else {
+            return Ok(false);
+        };
+        let Some(record) = engine.get_own(&key).await? else { return Ok(false) };
+        match engine.remove(&key, &record, Remains::NewEpoch, self.0.default_policy()).await? {
+            Removal::Removed => {
                 tracing::info!(record = %key.logged(), "a record was forgotten");
                 Ok(true)
             }
             Removal::AlreadyGone => Ok(false),
-            Removal::Running => Err(Error::InProgress),
+            Removal::Running => Err(OperatorError::Running),
         }
     }
 
@@ -63,12 +63,10 @@ impl Idempotency {
         self.0.engine.examine(self.0.key_prefix()).await
     }
 
-    async fn fetch(&self, id: &RecordId) -> Result<Option<(StorageKey, Record)>, Error> {
-        let key = match self.storage_key(id).await {
-            Err(OperatorError::NotFound) => return Ok(None),
-            key => key.map_err(OperatorError::into_error)?,
-        };
-        let record = self.0.engine.get_own(&key).await.map_err(Error::StoreUnavailable)?;
-        Ok(record.map(|record| (key, record)))
+    async fn key_of(&self, id: &RecordId) -> Result<Option<StorageKey>, OperatorError> {
+        match self.storage_key(id).await {
+            Err(OperatorError::NotFound) => Ok(None),
+            key => key.map(Some),
+        }
     }
 }

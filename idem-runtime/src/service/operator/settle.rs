@@ -19,10 +19,9 @@ impl Idempotency {
     ///
     /// The step must be in doubt, or have a result that could not be stored. `step` is its name as
     /// [`StepInfo`](crate::StepInfo) has it. Nothing here can check that `result` is of the step's
-    /// type, and it cannot be corrected afterwards.
+    /// type. It can be corrected, by settling again, until a run has gone on from it.
     ///
-    /// Like every settlement, this keeps the record for the service's `ttl` from now, or for as long
-    /// as it had left if that is longer.
+    /// The operation stays unfinished until a retry or another settlement ends it.
     ///
     /// # Errors
     ///
@@ -55,7 +54,8 @@ impl Idempotency {
         Ok(())
     }
 
-    /// Gives a job that is spent or unfinished its result, which replays from now on.
+    /// Gives a job that is spent or unfinished its result. That replays for the service's `ttl` from
+    /// now, or for the record's own if that is longer.
     ///
     /// # Errors
     ///
