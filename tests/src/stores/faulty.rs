@@ -8,7 +8,7 @@ use std::{
 
 use axum::body::Bytes;
 use idem_runtime::store::{
-    AnyStore, Claim, Claimed, OwnerToken, Record, StorageKey, Store, StoreError,
+    AnyStore, Claim, Claimed, OwnerToken, Record, StepRange, StorageKey, Store, StoreError,
 };
 use tokio::time::sleep;
 
@@ -21,9 +21,9 @@ pub enum Call {
     Release,
     Get,
     Forget,
-    Insert,
     Replace,
-    GetSeries,
+    AppendStep,
+    ReadSteps,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -185,22 +185,27 @@ impl Store for Faulty {
         send!(self, Forget, forget(key, owner))
     }
 
-    async fn insert(
-        &self,
-        key: &StorageKey,
-        owner: OwnerToken,
-        data: Bytes,
-        ttl: Duration,
-    ) -> Result<bool, StoreError> {
-        send!(self, Insert, insert(key, owner, data, ttl))
-    }
-
     async fn replace(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
         send!(self, Replace, replace(claim, previous))
     }
 
-    async fn get_series(&self, first: &StorageKey) -> Result<Vec<Record>, StoreError> {
-        send!(self, GetSeries, get_series(first))
+    async fn append_step(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        place: u32,
+        data: Bytes,
+    ) -> Result<bool, StoreError> {
+        send!(self, AppendStep, append_step(key, owner, place, data))
+    }
+
+    async fn read_steps(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        range: StepRange,
+    ) -> Result<Option<Vec<Bytes>>, StoreError> {
+        send!(self, ReadSteps, read_steps(key, owner, range))
     }
 
     fn wrapped(&self) -> Option<AnyStore> {

@@ -1,14 +1,17 @@
 //! The plainest store there can be, written as a user would, and the ways to get one wrong.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use axum::body::Bytes;
-use idem_runtime::store::{
-    Claim, Claimed, OwnerToken, Record, RecordState, StorageKey, Store, StoreError,
+use idem_runtime::{
+    RunState,
+    store::{
+        Claim, Claimed, OwnerToken, Record, RecordState, StepRange, StorageKey, Store, StoreError,
+    },
 };
 use tokio::time::Instant;
 
@@ -25,16 +28,13 @@ pub enum Flaw {
     CompletesTwice,
     TakesOverCompleted,
     TakesOverRenewed,
-    /// It misses the bit that a record's first step changes in its owner.
-    TakeoverIgnoresLastBit,
-    InsertOverwrites,
     ReplaceIgnoresOwner,
     ReplacesCompleted,
-    SeriesEndsEarly,
-    /// As if idem did not seal a journal before it resumed from it.
-    LosesSeals,
-    /// As if idem did not store a marker before an at-most-once step.
-    LosesMarkers,
+    AppendIgnoresOwner,
+    ReadIgnoresOwner,
+    TakeoverLosesSteps,
+    FreeKeepsSteps,
+    StepsEndEarly,
 }
 
 #[derive(Clone, Default)]
@@ -50,6 +50,7 @@ struct Row {
     /// `None` once it is completed.
     lease_end: Option<Instant>,
     expiry: Instant,
+    steps: BTreeMap<u32, Bytes>,
 }
 
 impl Row {
@@ -60,11 +61,12 @@ impl Row {
             data: claim.data.clone(),
             lease_end: Some(lease_end),
             expiry: lease_end + claim.ttl,
+            steps: BTreeMap::new(),
         }
     }
 
     fn completed(owner: OwnerToken, data: Bytes, ttl: Duration) -> Self {
-        Self { owner, data, lease_end: None, expiry: Instant::now() + ttl }
+        Self { owner, data, lease_end: None, expiry: Instant::now() + ttl, steps: BTreeMap::new() }
     }
 
     fn state(&self) -> RecordState {
@@ -73,10 +75,6 @@ impl Row {
             Some(end) if end <= Instant::now() => RecordState::LeaseEnded,
             Some(_) => RecordState::Leased,
         }
-    }
-
-    fn is_entry(&self) -> bool {
-        self.lease_end.is_none() && matches!(self.data.first(), Some(b'e' | b's'))
     }
 
     fn record(&self) -> Record {
@@ -89,9 +87,12 @@ impl ModelStore {
         Self { flaw: Some(flaw), ..Self::default() }
     }
 
-    /// Every key, and its data.
+    /// Every key, and its data followed by its steps.
     pub fn contents(&self) -> Vec<(String, Bytes)> {
-        self.rows.lock().unwrap().iter().map(|(key, row)| (key.clone(), row.data.clone())).collect()
+        let whole = |row: &Row| {
+            [&row.data].into_iter().chain(row.steps.values()).flatten().copied().collect()
+        };
+        self.rows.lock().unwrap().iter().map(|(key, row)| (key.clone(), whole(row))).collect()
     }
 
     pub fn replace_all_data(&self, data: &Bytes) {
@@ -116,13 +117,17 @@ impl ModelStore {
             .remove(&key.to_string())
             .filter(|row| row.expiry > Instant::now() || self.has(Flaw::NoExpiry));
         let result = step(&mut row);
-        row.take_if(|row| self.has(Flaw::LosesSeals) && row.is_entry() && row.data == "s");
-        if let Some(row) = row.as_mut().filter(|_| self.has(Flaw::LosesMarkers)) {
-            let is_marker = row.is_entry() && row.data.ends_with(&[0]);
-            row.data.truncate(if is_marker { 1 } else { usize::MAX });
-        }
         rows.extend(row.map(|row| (key.to_string(), row)));
         Ok(result)
+    }
+
+    fn hand_over(&self, row: &mut Row, claim: &Claim) {
+        let keeps_steps = match claim.state {
+            RunState::Free => self.has(Flaw::FreeKeepsSteps),
+            _ => !self.has(Flaw::TakeoverLosesSteps),
+        };
+        let steps = if keeps_steps { std::mem::take(&mut row.steps) } else { BTreeMap::new() };
+        *row = Row { steps, ..Row::claimed(claim) };
     }
 
     fn owns(&self, row: &Row, owner: OwnerToken, unless: Flaw) -> bool {
@@ -147,19 +152,14 @@ impl Store for ModelStore {
     }
 
     async fn take_over(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
-        let is_previous = |row: &Row| {
-            let seems_so = row.owner.to_bytes()[..15] == previous.to_bytes()[..15];
-            self.owns(row, previous, Flaw::TakeoverIgnoresOwner)
-                || (seems_so && self.has(Flaw::TakeoverIgnoresLastBit))
-        };
         let is_open = |row: &&mut Row| match row.state() {
-            _ if !is_previous(row) => false,
+            _ if !self.owns(row, previous, Flaw::TakeoverIgnoresOwner) => false,
             RecordState::Completed => self.has(Flaw::TakesOverCompleted),
             RecordState::Leased => self.has(Flaw::TakesOverRenewed),
             _ => true,
         };
         self.step(&claim.key, |row| {
-            row.as_mut().filter(is_open).map(|row| *row = Row::claimed(claim)).is_some()
+            row.as_mut().filter(is_open).map(|row| self.hand_over(row, claim)).is_some()
         })
     }
 
@@ -218,19 +218,6 @@ impl Store for ModelStore {
         })
     }
 
-    async fn insert(
-        &self,
-        key: &StorageKey,
-        owner: OwnerToken,
-        data: Bytes,
-        ttl: Duration,
-    ) -> Result<bool, StoreError> {
-        self.step(key, |row| {
-            row.take_if(|row| row.owner != owner && self.has(Flaw::InsertOverwrites));
-            row.get_or_insert_with(|| Row::completed(owner, data, ttl)).owner == owner
-        })
-    }
-
     async fn replace(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
         let is_open = |row: &Row| {
             self.owns(row, previous, Flaw::ReplaceIgnoresOwner)
@@ -239,21 +226,47 @@ impl Store for ModelStore {
         self.step(&claim.key, |row| {
             let Some(row) = row else { return false };
             if row.owner != claim.owner && is_open(row) {
-                *row = Row::claimed(claim);
+                self.hand_over(row, claim);
             }
             row.owner == claim.owner
         })
     }
 
-    async fn get_series(&self, first: &StorageKey) -> Result<Vec<Record>, StoreError> {
-        let (mut key, mut records) = (first.clone(), Vec::new());
-        while let Some(record) = self.get(&key).await? {
-            records.push(record);
-            key = key.next();
-        }
-        if self.has(Flaw::SeriesEndsEarly) {
-            records.pop();
-        }
-        Ok(records)
+    fn keeps_steps(&self) -> bool {
+        true
+    }
+
+    async fn append_step(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        place: u32,
+        data: Bytes,
+    ) -> Result<bool, StoreError> {
+        let is_held = |row: &&mut Row| {
+            self.owns(row, owner, Flaw::AppendIgnoresOwner) && row.lease_end.is_some()
+        };
+        self.step(key, |row| {
+            row.as_mut().filter(is_held).map(|row| row.steps.insert(place, data)).is_some()
+        })
+    }
+
+    async fn read_steps(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        range: StepRange,
+    ) -> Result<Option<Vec<Bytes>>, StoreError> {
+        let is_held =
+            |row: &&Row| self.owns(row, owner, Flaw::ReadIgnoresOwner) && row.lease_end.is_some();
+        self.step(key, |row| {
+            let mut steps = Vec::from_iter(row.as_ref().filter(is_held)?.steps.values().cloned());
+            steps.truncate(steps.len().saturating_sub(self.has(Flaw::StepsEndEarly).into()));
+            let first = match range {
+                StepRange::From(first) => steps.len().min(first as usize),
+                StepRange::Last => steps.len().saturating_sub(1),
+            };
+            Some(steps.split_off(first))
+        })
     }
 }

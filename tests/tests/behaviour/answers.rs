@@ -42,7 +42,7 @@ impl Setup {
                 .lookup(&id("k"))
                 .await
                 .unwrap()
-                .filter(|record| record.state == RunState::Crashed)
+                .filter(|record| record.state == RunState::Unfinished)
         };
         eventually("the lease ends", has_crashed).await;
         (rig, network, running)
@@ -261,12 +261,12 @@ async fn an_operator_can_look_up_and_forget(setup: Setup) {
     assert_eq!((look().await, rig.idem.forget(&id("k")).await.unwrap()), (None, false));
 
     let running = rig.held(&order("k"), "status=500").await;
-    assert_eq!(look().await, Some((RunState::InProgress, None)));
-    assert!(matches!(rig.idem.forget(&id("k")).await, Err(Error::InProgress)));
+    assert_eq!(look().await, Some((RunState::Running, None)));
+    assert!(matches!(rig.idem.forget(&id("k")).await, Err(idem_runtime::OperatorError::Running)));
     sleep(millis(50)).await;
     rig.probe.let_go();
     running.await.unwrap();
-    assert_eq!(look().await, Some((RunState::Spent(SpentCause::Failed), Some(500))));
+    assert_eq!(look().await, Some((RunState::Spent, Some(500))));
     assert!(
         (millis(49)..seconds(600)).contains(&rig.idem.lookup(&id("k")).await.unwrap().unwrap().age)
     );

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use axum::http::Response;
 use futures_util::{FutureExt, StreamExt, future::join_all, stream};
 use idem_runtime::{
-    Contents, Filter, Idempotency, MemoryStore, RecordId, RunState, Scope, SpentCause, StateFilter,
-    StepState, store::AnyStore,
+    Contents, Filter, Idempotency, MemoryStore, RecordId, RunState, Scope, SpentCause, StepState,
+    store::AnyStore,
 };
 use idem_tests::{
     office::{Office, ROUTE, SECRET, id, logged, request},
@@ -58,11 +58,11 @@ async fn each_state_is_listed(case: Case<'_>) {
         (case.all().scope(Scope::new(1)), keys),
         (case.all().scope(Scope::new("1")), ""),
         (case.all().older_than(seconds(3600)), ""),
-        (in_state(StateFilter::Completed), "done merged"),
-        (in_state(StateFilter::Spent), "secret"),
-        (in_state(StateFilter::Unfinished), "failed doubt"),
-        (in_state(StateFilter::InDoubt), "doubt"),
-        (in_state(StateFilter::Running), "running"),
+        (in_state(RunState::Completed), "done merged"),
+        (in_state(RunState::Spent), "secret"),
+        (in_state(RunState::Unfinished), "failed doubt"),
+        (in_state(RunState::InDoubt), "doubt"),
+        (in_state(RunState::Running), "running"),
     ] {
         assert_eq!(case.listed(filter.clone(), keys).await, expected, "{filter:?}");
     }
@@ -70,9 +70,12 @@ async fn each_state_is_listed(case: Case<'_>) {
         assert_eq!((record.route.as_deref(), &record.job), (Some(ROUTE), &None));
         assert!(record.expires_in.unwrap() > seconds(23 * 3600), "{record:?}");
     }
-    let [secret] = &office.list(in_state(StateFilter::Spent)).await[..] else { panic!() };
-    assert_eq!((secret.state, secret.status), (RunState::Spent(SpentCause::Withheld), Some(201)));
-    let [doubt] = &office.list(in_state(StateFilter::InDoubt)).await[..] else { panic!() };
+    let [secret] = &office.list(in_state(RunState::Spent)).await[..] else { panic!() };
+    assert_eq!(
+        (secret.state, secret.cause, secret.status),
+        (RunState::Spent, Some(SpentCause::Withheld), Some(201))
+    );
+    let [doubt] = &office.list(in_state(RunState::InDoubt)).await[..] else { panic!() };
     let steps = Vec::from_iter(doubt.steps.iter().map(|step| (&*step.name, step.state)));
     assert_eq!(steps, [("a", StepState::Finished), ("fax", StepState::InDoubt)]);
     office.probe.let_go();
@@ -145,7 +148,7 @@ async fn nothing_changes_while_a_run_holds_the_key(Case { office, .. }: Case<'_>
     assert_eq!(refusal(idem.settle_step(&id, "fax", "forged").await), "Running");
     assert_eq!(refusal(idem.settle_step_not_done(&id, "fax").await), "Running");
     assert_eq!(refusal(idem.settle_response(&id, Response::new("forged")).await), "Running");
-    assert_eq!(idem.forget(&id).await.unwrap_err().code(), "in_progress");
+    assert!(matches!(idem.forget(&id).await, Err(idem_runtime::OperatorError::Running)));
     office.probe.let_go();
     assert_eq!(running.await.unwrap().assert_ran(201).json()[2], format!("fax {SECRET}"));
     assert_eq!(office.take_effects(), "run a fax b");
@@ -193,7 +196,7 @@ async fn erasure_takes_all_of_one_callers_and_skips_a_run(case: Case<'_>) {
     office.idem.drain().await;
 
     let erased = office.idem.erase(Scope::new(1)).await.unwrap();
-    assert_eq!((erased.records, erased.step_records, erased.running), (1, 2, vec![]));
+    assert_eq!((erased.records, erased.running), (1, vec![]));
     if let Some(site) = case.site {
         let (rows, start) = (raw::rows(site).await, format!("{}:{}:", case.prefix, Scope::new(1)));
         assert!(!rows.is_empty() && !rows.iter().any(|(key, _)| key.starts_with(&start)));

@@ -51,7 +51,7 @@ async fn a_late_holder_records_and_starts_nothing_after_a_settlement() {
         assert!(operator.send("k", "a,fax,b").await.text().contains("by post"));
         // Only the seal stops a holder that has checked its lease and then frozen.
         let erased = operator.idem.erase(idem_runtime::Scope::new(1)).await.unwrap();
-        assert!(erased.step_records > 0, "{erased:?}");
+        assert!(erased.records > 0, "{erased:?}");
     }
 }
 
@@ -83,7 +83,10 @@ async fn a_holder_that_renews_in_time_keeps_its_key() {
                 assert_eq!(refusal(settled), "Running");
             }
             true => {
-                assert_eq!(operator.idem.forget(&id("k")).await.unwrap_err().code(), "in_progress");
+                assert!(matches!(
+                    operator.idem.forget(&id("k")).await,
+                    Err(idem_runtime::OperatorError::Running)
+                ));
             }
         }
         operator.send("k", "").await.assert_error(409, "in_progress");

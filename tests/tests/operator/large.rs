@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use idem_runtime::{Filter, Idempotency, StateFilter};
+use idem_runtime::{Filter, Idempotency, RunState};
 use idem_tests::{
     count_from_env,
     office::{Office, logged},
@@ -54,7 +54,7 @@ async fn the_stuck_ones_are_found(site: Site) {
         office.send(&format!("spent {key}"), "secret").await;
     }
 
-    for state in [StateFilter::InDoubt, StateFilter::Spent] {
+    for state in [RunState::InDoubt, RunState::Spent] {
         let found = timed(&format!("{state:?}"), office.list(Filter::new().state(state))).await;
         assert_eq!(found.len(), 3);
     }

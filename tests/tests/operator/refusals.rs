@@ -1,9 +1,7 @@
 //! Mistaken calls, records that are no request's own, and stores that cannot list.
 
 use axum::http::{HeaderName, Response};
-use idem_runtime::{
-    Contents, Filter, Idempotency, MemoryStore, RecordId, RunState, Scope, StateFilter,
-};
+use idem_runtime::{Contents, Filter, Idempotency, MemoryStore, RecordId, RunState, Scope};
 use idem_tests::{
     logs::Logs,
     office::{Office, ROUTE, SECRET, id, logged},
@@ -68,9 +66,7 @@ async fn a_damaged_record_is_listed_and_can_be_erased() {
     let office = Office::on(site.store().await);
     office.send("k", "a,fax-fails").await;
     raw::sql(&site, "UPDATE idem_records SET data = x'09' WHERE lease_ends_at IS NOT NULL").await;
-    let [record] = &office.list(Filter::new().state(StateFilter::InDoubt)).await[..] else {
-        panic!()
-    };
+    let [record] = &office.list(Filter::new().state(RunState::InDoubt)).await[..] else { panic!() };
     assert_eq!(record.state, RunState::Unreadable);
     assert_eq!(refusal(office.idem.settle_step_not_done(&record.id(), "fax").await), "Store");
     assert_eq!(office.idem.erase(record.scope()).await.unwrap().records, 1);

@@ -57,11 +57,10 @@ fn no_seed_breaks_a_rule_of_steps() {
 fn without_any_one_fence_of_steps_some_seed_does() {
     let fences = [
         Flaw::ReplaceIgnoresOwner,
-        Flaw::InsertOverwrites,
+        Flaw::AppendIgnoresOwner,
         Flaw::RenewIgnoresOwner,
-        Flaw::TakeoverIgnoresLastBit,
-        Flaw::LosesSeals,
-        Flaw::LosesMarkers,
+        Flaw::TakeoverLosesSteps,
+        Flaw::StepsEndEarly,
     ];
     for flaw in fences {
         assert_breaks(flaw, |seed, store| simulate(steps::run(seed, store)));

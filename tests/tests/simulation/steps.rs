@@ -128,7 +128,7 @@ pub async fn run(seed: u64, store: ModelStore) -> Vec<String> {
     let has_optional_methods = random.u8(..4) != 0;
     let instances = [(); 3].map(|()| {
         let network = Faulty::new(store.clone());
-        let slow = [None, Some(Call::TakeOver), Some(Call::Renew), Some(Call::Insert)];
+        let slow = [None, Some(Call::TakeOver), Some(Call::Renew), Some(Call::AppendStep)];
         unreliable(&network, random.choice(slow).unwrap(), random.fork());
         let builder = match has_optional_methods {
             true => Idempotency::builder(network.clone()),

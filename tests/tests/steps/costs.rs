@@ -19,7 +19,7 @@ async fn a_step_of_a_first_run_is_one_write() {
     use Call::*;
     let network = Faulty::new(MemoryStore::new());
     Shop::on(network.clone()).finish("a b c").await.unwrap();
-    assert_eq!(network.take_calls(), [Claim, Replace, Insert, Insert, Complete]);
+    assert_eq!(network.take_calls(), [Claim, AppendStep, AppendStep, AppendStep, Complete]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -31,12 +31,10 @@ async fn a_resume_reads_any_number_of_steps_in_one_call() {
         shop.fail_after(&names).await;
         network.take_calls();
         shop.finish(&names).await.unwrap();
-        // The old entries are deleted in the background.
-        Vec::from_iter(network.take_calls().into_iter().filter(|call| *call != Call::Forget))
+        network.take_calls()
     };
     let calls = resume(2).await;
-    let reads = calls.iter().filter(|call| matches!(call, Call::Get | Call::GetSeries));
-    assert_eq!(reads.count(), 1, "{calls:?}");
+    assert_eq!(calls, [Call::Claim, Call::TakeOver, Call::ReadSteps, Call::Complete]);
     assert_eq!(resume(1000).await, calls);
 }
 

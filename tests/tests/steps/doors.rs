@@ -95,7 +95,7 @@ async fn an_interrupted_run_is_503_with_retry_after() {
     let network = Faulty::new(MemoryStore::new());
     for ((_, app), key) in doors(|| network.clone(), |builder| builder).into_iter().zip(["1", "2"])
     {
-        network.next(Call::Insert, Fate::Fail);
+        network.next(Call::AppendStep, Fate::Fail);
         let interrupted = buy().key(key).send(&app).await;
         assert_eq!(interrupted.assert_error(503, "interrupted").header("retry-after"), Some("1"));
         assert_eq!(buy().key(key).send(&app).await.text(), "[1,3,4]");

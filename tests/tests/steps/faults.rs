@@ -15,9 +15,9 @@ async fn a_failed_write_ends_the_run_and_never_reaches_the_handler() {
         (Call::Replace, Fate::Fail, "a a? b? c?"),
         (Call::Replace, Fate::Hang, "a a? b? c?"),
         (Call::Replace, Fate::LoseReply, "a b? c?"),
-        (Call::Insert, Fate::Fail, "a b b? c?"),
-        (Call::Insert, Fate::Hang, "a b b? c?"),
-        (Call::Insert, Fate::LoseReply, "a b c?"),
+        (Call::AppendStep, Fate::Fail, "a b b? c?"),
+        (Call::AppendStep, Fate::Hang, "a b b? c?"),
+        (Call::AppendStep, Fate::LoseReply, "a b c?"),
     ];
     for (call, fate, effects) in cases {
         let network = Faulty::new(MemoryStore::new());
@@ -37,7 +37,7 @@ async fn a_failed_write_ends_the_run_and_never_reaches_the_handler() {
 
 #[tokio::test(start_paused = true)]
 async fn a_write_that_arrives_after_the_resume_changes_nothing() {
-    for (call, values) in [(Call::Replace, [2, 3]), (Call::Insert, [1, 3])] {
+    for (call, values) in [(Call::Replace, [2, 3]), (Call::AppendStep, [1, 3])] {
         let network = Faulty::new(MemoryStore::new());
         let shop = Shop::on(network.clone());
         network.next(call, Fate::FailThenArrive(seconds(20)));
@@ -120,7 +120,7 @@ async fn a_resume_that_fails_anywhere_loses_no_step() {
 async fn a_step_whose_write_is_stuck_delays_no_other_key() {
     let network = Faulty::new(MemoryStore::new());
     let shop = Shop::on(network.clone());
-    network.next(Call::Insert, Fate::Hang);
+    network.next(Call::AppendStep, Fate::Hang);
     let other = async {
         sleep(seconds(1)).await;
         let job = shop.idem.job("buy");

@@ -80,7 +80,7 @@ async fn a_step_in_a_spawned_task_is_recorded_and_can_interrupt_its_run() {
         let first = spawn_step(shop, &op, "a").await.unwrap();
         Ok(vec![first, spawn_step(shop, &op, "b").await.unwrap_or(0)])
     };
-    network.next(Call::Insert, Fate::Fail);
+    network.next(Call::AppendStep, Fate::Fail);
     assert_eq!(code(shop.run(spawning).await), "interrupted");
     assert_eq!(shop.run(spawning).await.unwrap(), [1, 3]);
 }

@@ -123,7 +123,7 @@ impl Shop {
     }
 
     pub async fn until_its_lease_ends(&self) {
-        let has_ended = async || self.look().await.filter(|seen| seen.0 != RunState::InProgress);
+        let has_ended = async || self.look().await.filter(|seen| seen.0 != RunState::Running);
         eventually("the lease ends", has_ended).await;
     }
 }

@@ -58,11 +58,13 @@ async fn each_flaw_fails_the_check_that_is_meant_for_it() {
         (Flaw::CompletesTwice, "completion_can_be_repeated"),
         (Flaw::TakesOverCompleted, "takeover_spares_a_completed_record"),
         (Flaw::TakesOverRenewed, "takeover_spares_a_live_lease"),
-        (Flaw::TakeoverIgnoresLastBit, "a_holder_can_take_over_from_itself"),
-        (Flaw::InsertOverwrites, "insert_spares_any_record"),
         (Flaw::ReplaceIgnoresOwner, "replace_needs_the_previous_owner"),
         (Flaw::ReplacesCompleted, "replace_spares_a_completed_record"),
-        (Flaw::SeriesEndsEarly, "a_series_ends_at_its_first_gap"),
+        (Flaw::AppendIgnoresOwner, "steps_need_the_owner"),
+        (Flaw::ReadIgnoresOwner, "steps_need_the_owner"),
+        (Flaw::TakeoverLosesSteps, "steps_go_to_the_next_holder"),
+        (Flaw::FreeKeepsSteps, "steps_go_to_the_next_holder"),
+        (Flaw::StepsEndEarly, "steps_are_kept_whole_and_in_order"),
     ];
     for (flaw, expected) in flaws {
         let failures = check(ModelStore::with_flaw(flaw)).await.unwrap_err().to_string();
