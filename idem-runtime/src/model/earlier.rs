@@ -6,9 +6,8 @@ use bytes::Bytes;
 use super::{
     OwnerToken, RunState, SpentCause, StorageKey,
     name::{Kind, Name},
-    record::{
-        Birth, Fingerprint, Head, OldJournal, RecordData, Stamp, read_replay_scope, read_status,
-    },
+    record::{Fingerprint, Head, OldJournal, RecordData, Stamp, read_replay_scope, read_status},
+    time::UnixTime,
 };
 use crate::support::binary::{Hasher, Purpose, Reader, ShortBytes, Sink};
 
@@ -53,7 +52,7 @@ pub(crate) fn read_head(bytes: &[u8]) -> Option<Head> {
         _ => return None,
     };
     let stamp = Stamp {
-        birth: Birth(reader.number()?),
+        birth: UnixTime(reader.number()?),
         fingerprint: Fingerprint { exact: reader.array()?, canonical: reader.array()? },
         replay_scope: read_replay_scope(&mut reader)?,
         ..Stamp::default()

@@ -19,6 +19,12 @@ pub enum Error {
         /// What is wrong with it, for people to read.
         reason: &'static str,
     },
+    /// The request is too large to be saved for the resumer, so it was not run.
+    #[non_exhaustive]
+    TooLargeToSave {
+        /// The builder's `response_limit`, in bytes.
+        limit: usize,
+    },
     /// The key belongs to a different request.
     KeyReused,
     /// The first request with this key is still running.
@@ -68,6 +74,7 @@ impl Error {
         match self {
             Self::KeyMissing => "key_missing",
             Self::KeyInvalid { .. } => "key_invalid",
+            Self::TooLargeToSave { .. } => "too_large_to_save",
             Self::KeyReused => "key_reused",
             Self::InProgress => "in_progress",
             Self::ReplayScope => "replay_scope",
@@ -114,6 +121,12 @@ impl fmt::Display for Error {
                 return write!(
                     f,
                     "The idempotency key {reason}. Send one key of 1 to 255 bytes, such as a UUID."
+                );
+            }
+            Self::TooLargeToSave { limit } => {
+                return write!(
+                    f,
+                    "This request is saved until it has ended, and is over the limit of {limit} bytes for that, so it was not run. Send a smaller one."
                 );
             }
             Self::KeyReused => {

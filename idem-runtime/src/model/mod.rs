@@ -9,11 +9,13 @@ mod operator_error;
 mod parse_error;
 pub(crate) mod provider_keys;
 pub(crate) mod record;
+pub(crate) mod resumption;
 mod state;
 pub(crate) mod steps;
 mod storage_key;
 mod store_error;
 pub(crate) mod stored_value;
+pub(crate) mod time;
 
 pub(crate) use self::storage_key::{Prefix, ScopeDigest};
 pub use self::{

@@ -1,5 +1,7 @@
 //! The route or job that a record belongs to, so that an operator can tell what it is.
 
+use std::fmt;
+
 use crate::support::binary::{ShortBytes, Sink};
 
 const LONGEST: usize = 200;
@@ -32,7 +34,29 @@ impl Name {
         &self.0
     }
 
+    /// A deploy may rename a route's parameters, and it is still the same route.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        match (self.text(Kind::Route), other.text(Kind::Route)) {
+            (Some(one), Some(other)) => shape(&one).eq(shape(&other)),
+            _ => self == other,
+        }
+    }
+
     pub(crate) fn text(&self, kind: Kind) -> Option<String> {
         Some(String::from_utf8_lossy(self.0.strip_prefix(&[kind as u8])?).into_owned())
     }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.text(Kind::Job) {
+            Some(job) => write!(f, "the job `{job}`"),
+            None => write!(f, "the handler of `{}`", self.text(Kind::Route).unwrap_or_default()),
+        }
+    }
+}
+
+/// A template's segments, each cut off where a parameter's name begins.
+fn shape(template: &str) -> impl Iterator<Item = &str> {
+    template.split('/').map(|segment| segment.find('{').map_or(segment, |at| &segment[..=at]))
 }

@@ -1,6 +1,6 @@
 //! What a record's data holds, in format version 3. `docs/formats.md` describes it.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -8,8 +8,10 @@ use super::{
     RunState, SpentCause,
     name::Name,
     provider_keys::{Epoch, Seed},
+    resumption::Resumption,
     steps::StepName,
     storage_key::{OwnerToken, StorageKey},
+    time::{UnixTime, millis},
 };
 use crate::support::binary::{Digest, Reader, Sink};
 
@@ -65,28 +67,11 @@ impl Fingerprint {
 
 pub(crate) type ReplayScopeDigest = [u8; 16];
 
-/// When an operation first claimed its key, in Unix milliseconds. Its steps carry it too.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) struct Birth(pub(crate) u64);
-
-impl Birth {
-    /// It follows tokio's clock where a test has moved that ahead.
-    pub(crate) fn now() -> Self {
-        let real = std::time::Instant::now();
-        let ahead = tokio::time::Instant::now().into_std().saturating_duration_since(real);
-        Self(millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + ahead))
-    }
-
-    /// By the instances' clocks, so no lease or expiry depends on it.
-    pub(crate) fn age(self) -> Duration {
-        Duration::from_millis(Self::now().0.saturating_sub(self.0))
-    }
-}
-
 /// Which operation a record belongs to.
 #[derive(Clone, Default)]
 pub(crate) struct Stamp {
-    pub(crate) birth: Birth,
+    /// When it first claimed its key. Its steps carry this too.
+    pub(crate) birth: UnixTime,
     pub(crate) fingerprint: Fingerprint,
     pub(crate) replay_scope: Option<ReplayScopeDigest>,
     pub(crate) name: Name,
@@ -133,10 +118,12 @@ pub(crate) struct RecordData {
     pub(crate) runs: u32,
     /// A step may have had an effect.
     pub(crate) has_effects: bool,
+    /// `None` unless its request is saved, for the resumer.
+    pub(crate) resumption: Option<Resumption>,
     // Encryption hides the rest.
     pub(crate) failed_step: Option<StepName>,
     pub(crate) old_journal: Option<OldJournal>,
-    /// The result, as its door wrote it.
+    /// The result or the saved request, as its door wrote it.
     pub(crate) payload: Bytes,
 }
 
@@ -149,6 +136,7 @@ impl RecordData {
             cause: None,
             runs: 0,
             has_effects: false,
+            resumption: None,
             failed_step: None,
             old_journal: None,
             payload: Bytes::new(),
@@ -160,11 +148,17 @@ impl RecordData {
         self.state.is_open() && self.cause.is_none()
     }
 
+    /// How many of its runs have crashed, given that no run holds it now.
+    pub(crate) fn crashes(&self) -> u32 {
+        let earlier = self.resumption.map_or(0, |resumption| resumption.crashes);
+        earlier.saturating_add(self.is_cut_off().into())
+    }
+
     /// How long the record is kept once no run holds it.
     pub(crate) fn ttl(&self) -> Duration {
         match self.state {
             RunState::InDoubt | RunState::Parked => FOREVER,
-            RunState::Unfinished if self.has_effects => FOREVER,
+            RunState::Unfinished if self.has_effects || self.resumption.is_some() => FOREVER,
             _ => self.stamp.ttl,
         }
     }
@@ -197,7 +191,11 @@ impl RecordData {
         data.number(self.status.unwrap_or(0).into());
         data.byte(self.cause.map_or(0, |cause| cause as u8));
         data.number(self.runs.into());
-        data.raw(&[self.has_effects.into(), PLAIN]);
+        data.raw(&[self.has_effects.into(), self.resumption.is_some().into()]);
+        if let Some(resumption) = &self.resumption {
+            resumption.write(&mut data);
+        }
+        data.byte(PLAIN);
         data
     }
 
@@ -231,7 +229,7 @@ pub(crate) fn read_head(bytes: &[u8]) -> Option<Head> {
     let (state, mut reader) = (stored_state(bytes)?, Reader(bytes));
     let is_encrypted = reader.array::<2>()?[1] & ENCRYPTED_STATE != 0;
     let stamp = Stamp {
-        birth: Birth(reader.number()?),
+        birth: UnixTime(reader.number()?),
         fingerprint: Fingerprint { exact: reader.array()?, canonical: reader.array()? },
         replay_scope: read_replay_scope(&mut reader)?,
         name: Name::stored(reader.field()?),
@@ -246,6 +244,7 @@ pub(crate) fn read_head(bytes: &[u8]) -> Option<Head> {
         },
         runs: reader.number()?.try_into().ok()?,
         has_effects: reader.flag()?,
+        resumption: if reader.flag()? { Some(Resumption::read(&mut reader)?) } else { None },
         ..RecordData::new(state, stamp)
     };
     let is_whole = reader.byte()? == if is_encrypted { ENCRYPTED } else { PLAIN };
@@ -264,10 +263,6 @@ pub(super) fn read_status(reader: &mut Reader<'_>) -> Option<Option<u16>> {
     Some((status != 0).then_some(status))
 }
 
-fn millis(duration: Duration) -> u64 {
-    duration.as_secs() * 1000 + u64::from(duration.subsec_millis())
-}
-
 /// A result's record, to which its door appends the payload.
 pub(crate) struct Draft(Vec<u8>);
 
@@ -283,13 +278,17 @@ impl Sink for Draft {
     }
 }
 
-/// The largest response body or value that is stored.
+/// The largest response body, value or saved request that is stored.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ResultLimit(usize);
 
 impl ResultLimit {
     pub(crate) fn bytes(count: usize) -> Self {
         Self(count)
+    }
+
+    pub(crate) fn in_bytes(self) -> usize {
+        self.0
     }
 
     pub(crate) fn check(self, size: usize) -> Result<(), SpentCause> {

@@ -1,7 +1,7 @@
 //! Postgres settings that a service gives each of a run's transactions.
 #![cfg_attr(not(any(feature = "postgres-base", feature = "sqlite-base")), allow(dead_code))]
 
-use std::fmt;
+use std::{borrow::Cow, fmt};
 
 /// Settings for every Postgres transaction that a `Tx` begins, its steps' included: a tenant for
 /// row-level security, a role or a schema.
@@ -29,7 +29,7 @@ use std::fmt;
 /// refuses one, or the database is SQLite, the transaction does not begin.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct TxSettings(pub(crate) Vec<(&'static str, String)>);
+pub struct TxSettings(pub(crate) Vec<(Cow<'static, str>, String)>);
 
 impl TxSettings {
     /// No settings.
@@ -41,7 +41,7 @@ impl TxSettings {
     /// `search_path` it is one schema. Leave `application_name` alone, since a takeover finds the
     /// old transaction by it.
     pub fn set(mut self, name: &'static str, value: impl fmt::Display) -> Self {
-        self.0.push((name, value.to_string()));
+        self.0.push((name.into(), value.to_string()));
         self
     }
 }

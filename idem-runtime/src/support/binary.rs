@@ -101,6 +101,7 @@ pub(crate) enum Purpose {
     Downstream = b'D',
     StepKey = b'K',
     Journal = b'J',
+    Queue = b'Q',
     #[cfg(feature = "encryption")]
     KeyId = b'E',
 }

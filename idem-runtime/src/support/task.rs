@@ -46,6 +46,11 @@ pub(crate) async fn yield_once() {
     .await;
 }
 
+/// Up to a quarter longer, so that instances do not keep in step.
+pub(crate) fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(rand::random_range(1.0..1.25))
+}
+
 /// Pauses that double up to a limit.
 pub(crate) struct Backoff {
     next: Duration,

@@ -65,10 +65,10 @@ fn mentions(error: &(dyn Error + 'static), text: &str) -> bool {
 }
 
 fn set_local(settings: &TxSettings) -> String {
-    let set = |(name, value): &(&str, String)| {
+    let set = |name: &str, value| {
         format!("SET LOCAL \"{}\" = {};", name.replace('"', "\"\""), literal(value))
     };
-    settings.0.iter().map(set).collect()
+    settings.0.iter().map(|(name, value)| set(name, value)).collect()
 }
 
 /// It reads the same under any `standard_conforming_strings` and any client encoding.

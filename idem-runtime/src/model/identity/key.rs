@@ -18,6 +18,10 @@ impl Key {
         }
     }
 
+    pub(crate) fn stored(encoded: &[u8]) -> Self {
+        Self(KeyWriter::stored(encoded))
+    }
+
     pub(crate) fn encoded(&self) -> &[u8] {
         self.0.encoded()
     }

@@ -54,6 +54,10 @@ impl KeyWriter {
         writer
     }
 
+    pub(super) fn stored(encoded: &[u8]) -> Self {
+        Self { encoded: encoded.into(), content_length: encoded.len() }
+    }
+
     /// `None` for a value with nothing in it, which would put unrelated callers together.
     pub(crate) fn non_empty(self) -> Option<Self> {
         (self.content_length > 0).then_some(self)

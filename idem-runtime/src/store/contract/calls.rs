@@ -64,6 +64,7 @@ macro_rules! with_store_calls {
             ///
             /// A resumer asks about once a second, so this must not search. It may name a record
             /// that is no longer due. The default is an error, so that nothing is resumed.
+            /// A store that has this must allow a takeover with a lease of zero.
             fn take_due(; queue: u32, limit: usize, hold: Duration) -> Vec<StorageKey> = unsupported;
 
             /// Reads one page of records, without holding up any other call.
