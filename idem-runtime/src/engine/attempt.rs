@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{calls::Calls, decide::OnFailure, encryption::Encryption};
@@ -9,9 +10,11 @@ use crate::{
     model::{
         OwnerToken, RunState, StorageKey, StoreError,
         provider_keys::Epoch,
-        record::{Birth, Fingerprint, RecordData, ReplayScopeDigest, Stamp},
+        record::{Fingerprint, RecordData, ReplayScopeDigest, Stamp},
+        resumption::{LONGEST_PAUSE, Queue, Resumption},
+        time::UnixTime,
     },
-    store::Claim,
+    store::{Claim, Due},
 };
 
 /// What holds for one endpoint's keys.
@@ -36,6 +39,8 @@ pub(crate) struct Attempt {
     pub(super) policy: Policy,
     /// No later than its lease began.
     pub(super) began: Instant,
+    /// The resumer sent it.
+    pub(super) is_unattended: bool,
 }
 
 impl Attempt {
@@ -45,7 +50,7 @@ impl Attempt {
         replay_scope: Option<ReplayScopeDigest>,
         policy: Policy,
     ) -> Self {
-        let (birth, ttl) = (Birth::now(), policy.ttl);
+        let (birth, ttl) = (UnixTime::now(), policy.ttl);
         let epoch = Epoch::at(birth.0, ttl, &key.identity);
         let stamp = Stamp { birth, fingerprint, replay_scope, ttl, epoch, ..Stamp::default() };
         Self::writing(
@@ -56,17 +61,38 @@ impl Attempt {
     }
 
     pub(super) fn writing(key: StorageKey, data: RecordData, policy: Policy) -> Self {
-        Self { key, owner: OwnerToken::random(), data, found: None, policy, began: Instant::now() }
+        let (owner, began) = (OwnerToken::random(), Instant::now());
+        Self { key, owner, data, found: None, policy, began, is_unattended: false }
+    }
+
+    /// The resumer's next run of the operation in `found`.
+    pub(super) fn unattended(key: StorageKey, found: RecordData, policy: Policy) -> Self {
+        let stamp = Stamp { ttl: policy.ttl, ..found.stamp.clone() };
+        let asked = Self::writing(key, RecordData::new(RunState::Unfinished, stamp), policy);
+        let mut attempt = Self { is_unattended: true, ..asked.after(found) };
+        if let Some(Resumption { attempts, .. }) = &mut attempt.data.resumption {
+            *attempts = attempts.saturating_add(1);
+        }
+        attempt
+    }
+
+    /// Its claim holds `request`, from which the resumer of `queue` can run it again.
+    pub(crate) fn save(&mut self, queue: Queue, request: Bytes) {
+        (self.data.resumption, self.data.payload) = (Some(Resumption::new(queue)), request);
     }
 
     pub(crate) fn key(&self) -> &StorageKey {
         &self.key
     }
 
+    pub(crate) fn policy(&self) -> Policy {
+        self.policy
+    }
+
     /// The same request later on. It needs a token of its own: the first may still be undone.
     pub(super) fn again(&self) -> Self {
         let mut data = self.data.clone();
-        data.stamp.birth = Birth::now();
+        data.stamp.birth = UnixTime::now();
         data.stamp.epoch = Epoch::at(data.stamp.birth.0, self.policy.ttl, &self.key.identity);
         Self::writing(self.key.clone(), data, self.policy)
     }
@@ -86,6 +112,13 @@ impl Attempt {
             data.has_effects |= found.has_effects;
             data.old_journal.clone_from(&found.old_journal);
         }
+        if let Some(earlier) = found.resumption {
+            if data.resumption.is_none() {
+                data.payload = found.payload.clone();
+            }
+            let earlier = Resumption { crashes: found.crashes(), ..earlier };
+            data.resumption = Some(earlier.due_in(Duration::ZERO));
+        }
         Self { found: Some(Arc::new(found)), ..Self::writing(self.key.clone(), data, self.policy) }
     }
 
@@ -100,7 +133,7 @@ impl Attempt {
 
     /// Puts `data` in the record under a token that nobody holds, which fences this attempt out.
     pub(super) fn leaving(&self, data: &RecordData, encryption: &Encryption) -> Claim {
-        claim_of(&self.key, OwnerToken::random(), data, Duration::ZERO, encryption)
+        unheld(&self.key, data, encryption)
     }
 
     pub(super) fn holding(&self) -> Holding {
@@ -113,6 +146,11 @@ impl Attempt {
     }
 }
 
+/// A claim whose lease has ended, under a token that nobody holds.
+pub(super) fn unheld(key: &StorageKey, data: &RecordData, encryption: &Encryption) -> Claim {
+    claim_of(key, OwnerToken::random(), data, Duration::ZERO, encryption)
+}
+
 fn claim_of(
     key: &StorageKey,
     owner: OwnerToken,
@@ -121,7 +159,12 @@ fn claim_of(
     encryption: &Encryption,
 ) -> Claim {
     let bytes = encryption.write_record(key, Some(owner), data.encode());
-    Claim { state: data.state, ..Claim::new(key.clone(), owner, bytes, lease, data.ttl()) }
+    let due = data.resumption.and_then(|Resumption { queue, next, .. }| {
+        // Another instance's clock may be far ahead.
+        let pause = next?.time_left().min(LONGEST_PAUSE);
+        Some(Due { queue: queue.0, after: if lease.is_zero() { pause } else { lease } })
+    });
+    Claim { state: data.state, due, ..Claim::new(key.clone(), owner, bytes, lease, data.ttl()) }
 }
 
 /// What it takes to keep a lease.

@@ -115,6 +115,31 @@ impl Engine {
         self.begin(*winner, permit).await.map(Admission::Run)
     }
 
+    /// Takes over the very record that the resumer has read. It never claims a key that is free: an
+    /// operator may have deleted the record since.
+    pub(super) async fn take_up(
+        self: &Arc<Self>,
+        mut attempt: Attempt,
+        record: &Record,
+    ) -> Result<Lease, Error> {
+        self.abandoned.check_room().map_err(Error::StoreUnavailable)?;
+        self.needs_second_look(&attempt, record).await?;
+        let permit = self.permit(None)?;
+        attempt.began = Instant::now();
+        // One that was sent twice wins and answers `false`, so a renewal tells whether it won.
+        if !self.send_takeover(&attempt, record).await? {
+            match attempt.holding().renew(&self.store).await {
+                Ok(true) => {}
+                Ok(false) => return Err(Error::InProgress),
+                Err(error) => {
+                    self.undo(attempt, async { Some(true) });
+                    return Err(Error::StoreUnavailable(error));
+                }
+            }
+        }
+        self.begin(attempt, permit).await
+    }
+
     fn send_claim<'a>(
         self: &'a Arc<Self>,
         attempt: &'a Attempt,
@@ -174,7 +199,7 @@ impl Engine {
         match self.permit(permit) {
             Ok(permit) => lease.hold(permit),
             Err(overloaded) => {
-                lease.end(End::NeverRan).await;
+                lease.give_up(End::NeverRan).await;
                 return Err(overloaded);
             }
         }

@@ -24,6 +24,7 @@ use crate::{
         identity::Key,
         provider_keys::Seed,
         steps::{History, StepName},
+        time::UnixTime,
     },
     store::transaction::{Commit, Fence, FencedWrite, OpenTransaction},
     support::lock,
@@ -41,6 +42,9 @@ pub(crate) struct Context {
 pub(crate) struct Run {
     pub(crate) key: Option<String>,
     pub(crate) is_takeover: bool,
+    pub(crate) is_unattended: bool,
+    /// Of its operation's first run.
+    pub(crate) birth: UnixTime,
     pub(crate) fence: Option<Fence>,
     pub(crate) engine: Arc<Engine>,
     /// `None` without a key.
@@ -61,6 +65,8 @@ impl Run {
         Self {
             key: Some(key.text()),
             is_takeover: earlier.is_some(),
+            is_unattended: attempt.is_unattended,
+            birth: attempt.data.stamp.birth,
             fence: Some(Fence { owner, lease, store_timeout: engine.store.timeout }),
             engine: Arc::clone(engine),
             journal: Some(journal),
@@ -73,6 +79,8 @@ impl Run {
         Self {
             key: None,
             is_takeover: false,
+            is_unattended: false,
+            birth: UnixTime::now(),
             fence: None,
             engine: Arc::clone(engine),
             journal: None,

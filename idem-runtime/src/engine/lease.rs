@@ -1,6 +1,6 @@
 //! The right to run a key's work once, until its end is written.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use tokio::{
@@ -24,6 +24,7 @@ use crate::{
         Error, RunState, SpentCause, StoreError,
         identity::Key,
         record::{RecordData, Stamp},
+        resumption::Resumption,
     },
     store::transaction::{Commit, Completion, FencedWrite},
     support::task::{self, Backoff},
@@ -38,6 +39,8 @@ struct Inner {
     attempt: Attempt,
     /// What is left to do if the lease is dropped now.
     next: Next,
+    /// Its answer is a "no" that the resumer would overrule, unless the record says so too.
+    is_binding: bool,
     renewal: Option<Renewal>,
     context: Option<Arc<Context>>,
     permit: Option<OwnedSemaphorePermit>,
@@ -59,6 +62,7 @@ impl Lease {
             engine: Arc::clone(engine),
             attempt,
             next: Next::Decide(End::NeverRan),
+            is_binding: false,
             context: None,
             permit: None,
             _activity: engine.activity.token(),
@@ -155,13 +159,17 @@ impl Lease {
 
     /// Settles the record, unless there is a value to store. A value that commits is handed on
     /// without a wait, so that dropping the run cannot lose it.
-    pub(super) async fn end(mut self, end: End) -> Option<Concluded> {
+    ///
+    /// The error replaces an answer that the record does not bear out.
+    pub(super) async fn end(mut self, end: End) -> Result<Option<Concluded>, Error> {
         let inner = self.inner_mut();
+        inner.is_binding =
+            inner.attempt.data.resumption.is_some() && end.status().is_some_and(decide::is_no);
         match inner.decide(end, inner.transaction()) {
             Ending::Record(commitment) | Ending::Spend(commitment)
                 if commitment != Commitment::RollBack =>
             {
-                return Some(Concluded(self, commitment));
+                return Ok(Some(Concluded(self, commitment)));
             }
             Ending::Record(_) => {}
             _ => inner.next = Next::Decide(end),
@@ -169,17 +177,22 @@ impl Lease {
         // Boxed, to keep the rare endings out of every request's future.
         Box::pin(async move {
             match self.inner_mut().wind_up(end).await {
-                Some(settlement) => self.settle(settlement).await,
-                None => return Some(Concluded(self, Commitment::RollBack)),
+                Some(settlement) => self.settle(settlement).await.map(|()| None),
+                None => Ok(Some(Concluded(self, Commitment::RollBack))),
             }
-            None
         })
         .await
     }
 
+    /// For a run that has no value.
+    pub(super) async fn give_up(self, end: End) {
+        self.end(end).await.ok();
+    }
+
     /// Completes the record, inside the work's transaction if it has one.
     ///
-    /// Only that transaction can make this fail: any other write is retried in the background.
+    /// Only that transaction, or a binding "no", can make this fail. Any other write is retried in
+    /// the background.
     pub(super) async fn complete(self, data: Bytes, commitment: Commitment) -> Result<(), Error> {
         let Inner { engine, attempt, context, .. } = self.inner();
         let data = engine.store.encryption.write_record(&attempt.key, None, data);
@@ -187,8 +200,7 @@ impl Lease {
             return Box::pin(self.commit(data, commitment)).await;
         }
         context.as_ref().inspect(|context| context.close());
-        self.settle(Settlement::Complete(data)).await;
-        Ok(())
+        self.settle(Settlement::Complete(data)).await
     }
 
     async fn commit(mut self, data: Bytes, commitment: Commitment) -> Result<(), Error> {
@@ -215,24 +227,35 @@ impl Lease {
                 StoreError::new("the lease was lost, so the transaction was rolled back")
             }
             Err(error) if error.is_aborted() && commitment == Commitment::CommitUnlessAborted => {
-                self.settle(Settlement::Complete(data)).await;
-                return Ok(());
+                return self.settle(Settlement::Complete(data)).await;
             }
             Err(error) => error,
         };
         // Safe even if the commit went through: no settlement changes a completed record.
-        self.end(cut_off).await;
+        self.give_up(cut_off).await;
         Err(Error::CommitFailed(error))
     }
 
-    async fn settle(mut self, settlement: Settlement) {
+    async fn settle(mut self, settlement: Settlement) -> Result<(), Error> {
         let inner = self.inner_mut();
+        let is_binding = inner.is_binding;
+        let stays_unfinished = is_binding
+            && matches!(settlement, Settlement::Replace(_))
+            && inner.trail().doubt == Doubt::Unknown;
         (inner.next, inner.permit) = (Next::Write(settlement), None);
-        match inner.write().await {
-            Ok(()) => self.0 = None,
+        let written = inner.write().await;
+        match &written {
+            Ok(_) => self.0 = None,
             Err(error) => {
                 tracing::error!(record = %inner.attempt.key.logged(), %error, "cannot write how a run ended; trying on in the background");
             }
+        }
+        match written {
+            _ if !is_binding => Ok(()),
+            Ok(true) if !stays_unfinished => Ok(()),
+            _ => Err(Error::Interrupted(StoreError::new(
+                "the handler said no, and that could not be recorded, so the resumer may yet run it",
+            ))),
         }
     }
 }
@@ -269,8 +292,9 @@ impl Inner {
 
     fn decide(&self, end: End, transaction: Transaction) -> Ending {
         let found = self.attempt.found.as_ref().map(|found| found.state);
-        let on_failure = self.attempt.policy.on_failure;
-        decide::ending(end, Facts { on_failure, found, trail: self.trail(), transaction })
+        let (on_failure, trail) = (self.attempt.policy.on_failure, self.trail());
+        let is_resumable = self.attempt.data.resumption.is_some();
+        decide::ending(end, Facts { on_failure, found, trail, transaction, is_resumable })
     }
 
     /// Rolls back, lets the steps' last writes end, and decides. `None` if the door has a value to store.
@@ -319,8 +343,11 @@ impl Inner {
         if state.is_open() {
             self.engine.note_unfinished();
         }
+        let resumption = self.resumption_in(state, end);
         RecordData {
             state,
+            resumption,
+            payload: if resumption.is_some() { data.payload.clone() } else { Bytes::new() },
             status: end.status(),
             cause: (trail.doubt != Doubt::Unknown).then(|| end.cause()),
             has_effects: trail.has_effects,
@@ -331,22 +358,39 @@ impl Inner {
         }
     }
 
+    /// `None` once the operation has ended, and its request need not be kept.
+    fn resumption_in(&self, state: RunState, end: End) -> Option<Resumption> {
+        let resumption = self.attempt.data.resumption?;
+        let is_handed_over = self.engine.hands_over_at_once(end);
+        Some(match state {
+            RunState::Unfinished if !is_handed_over => resumption.backed_off(),
+            RunState::Unfinished | RunState::InDoubt => resumption.due_in(Duration::ZERO),
+            RunState::Parked => {
+                Resumption { next: self.attempt.found.as_ref()?.resumption?.next, ..resumption }
+            }
+            _ => return None,
+        })
+    }
+
     /// Says whether a renewal had found the key in other hands.
     fn stop_renewing(&mut self) -> bool {
         self.renewal.take().is_some_and(|renewal| self.engine.renewer.stop(renewal))
     }
 
-    async fn write(&mut self) -> Result<(), StoreError> {
+    /// `false` if the key was in other hands.
+    async fn write(&mut self) -> Result<bool, StoreError> {
         // A result keeps its lease until it is written. Otherwise a renewal would only be in the way.
-        if !matches!(self.next, Next::Write(Settlement::Complete(_))) && self.stop_renewing() {
+        let is_result = matches!(self.next, Next::Write(Settlement::Complete(_)));
+        if !is_result && self.stop_renewing() {
             telemetry::lease_lost(&self.attempt.key);
         }
-        let Next::Write(settlement) = &self.next else { return Ok(()) };
+        let Next::Write(settlement) = &self.next else { return Ok(false) };
         let held_at = || self.renewal.and_then(|renewal| self.engine.renewer.held_at(renewal));
-        if !settlement.write(&self.attempt, held_at, &self.engine.store).await? {
+        let is_written = settlement.write(&self.attempt, held_at, &self.engine.store).await?;
+        if is_result && !is_written {
             telemetry::lease_lost(&self.attempt.key);
         }
-        Ok(())
+        Ok(is_written)
     }
 
     /// Tries until the store takes it, or a result would have expired.
@@ -362,7 +406,7 @@ impl Inner {
         loop {
             let next_try = Instant::now() + backoff.pause();
             match self.write().await {
-                Ok(()) => {
+                Ok(_) => {
                     return tracing::debug!(record = %self.attempt.key.logged(), "settled in the background");
                 }
                 Err(error) if next_try > deadline => {

@@ -11,6 +11,8 @@
 //!                  └─ the run's end decides its state       decide/ending.rs
 //! ```
 //!
+//! The [`resumer`] sends attempts of its own, for operations whose request was saved.
+//!
 //! An operation is one record, and its steps belong to it. Every write to either needs the current
 //! owner token, which changes when a run takes the record over and when it leaves it unfinished.
 
@@ -28,6 +30,7 @@ mod operator;
 mod reading;
 mod recording;
 mod renewer;
+pub(crate) mod resumer;
 mod run;
 mod settlement;
 mod shutdown;
@@ -55,7 +58,7 @@ pub(crate) use self::{
     detach::Detach,
     operator::{Census, Inspection, Pace, Pages, Remains, Removal},
     recording::Recording,
-    run::{Door, Start, conduct, run, run_unkeyed},
+    run::{Door, Start, conduct, resume, run, run_unkeyed},
     steps::step,
 };
 use crate::{model::record::ResultLimit, store::AnyStore};
@@ -68,6 +71,8 @@ pub(crate) struct Engine {
     /// Counts the work that a graceful shutdown waits for.
     activity: TaskTracker,
     is_shutting_down: AtomicBool,
+    /// A resumer has found that the store cannot tell what is due.
+    cannot_resume: AtomicBool,
     /// Cuts off the runs that a shutdown could not wait for.
     cutoff: CancellationToken,
     run_permits: Option<Arc<Semaphore>>,
@@ -116,6 +121,7 @@ impl Engine {
             abandoned: Abandoned::new(),
             activity,
             is_shutting_down: false.into(),
+            cannot_resume: false.into(),
             cutoff: CancellationToken::new(),
             run_permits: limits.max_in_flight.map(permits),
             limits,

@@ -49,15 +49,15 @@ impl Recording {
         self.lease.attempt().data.stamp.result(self.status, size)
     }
 
-    /// Only a transaction can make this fail.
+    /// It fails as [`Lease::complete`] does.
     pub(crate) async fn store(self, draft: Draft) -> Result<(), Error> {
         self.lease.complete(draft.finish(), self.commitment).await
     }
 
-    /// There is nothing to replay. Only a transaction can make this fail.
+    /// There is nothing to replay. It fails as [`Lease::complete`] does.
     pub(crate) async fn spend(self, cause: SpentCause) -> Result<(), Error> {
         if cause == SpentCause::TimedOut && self.has_transaction() {
-            self.lease.end(End::ResultLost(cause, None)).await;
+            self.lease.give_up(End::ResultLost(cause, None)).await;
             return Err(Error::TimedOut);
         }
         let attempt = self.lease.attempt();
@@ -71,7 +71,7 @@ impl Recording {
     /// The result is a live feed, which the service has asked not to store.
     pub(crate) async fn pass_through(self) -> Result<(), Error> {
         let end = End::PassedThrough(self.status);
-        match self.lease.end(end).await {
+        match self.lease.end(end).await? {
             Some(Concluded(lease, _)) => Self { lease, ..self }.spend(end.cause()).await,
             None => Ok(()),
         }

@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 
 use super::{
     Engine,
-    attempt::Attempt,
+    attempt::{Attempt, Policy},
     claim::Admission,
     context::{Context, Run},
     crash::Moment,
@@ -19,6 +19,7 @@ use super::{
     detach,
     lease::Lease,
     recording::Recording,
+    resumer::Summons,
     telemetry::{self, Outcome},
 };
 use crate::{
@@ -82,14 +83,36 @@ pub(crate) async fn run<D: Door>(door: D, mut attempt: Box<Attempt>, work: D::Wo
     let engine = door.engine();
     engine.keep_census_going();
     attempt.data.stamp.name = Name::new(D::KIND, door.name());
-    attempt.data.has_effects = engine.store.keeps_steps
-        && door.context().is_some_and(|(context, _)| context.can_take_steps());
+    attempt.data.has_effects = may_take_steps(&door);
     let start = match engine.admit(&attempt, None).await {
         Ok(Admission::Run(lease)) => Start::Leased(lease),
         Ok(Admission::Vacant(record)) => Start::Vacant(Box::new((*attempt, record))),
         other => return answer_without_a_run(&door, &attempt.key, other),
     };
     door.carry_out(start, work).await
+}
+
+/// Runs `work` as the next attempt at an operation that the resumer has found due.
+pub(crate) async fn resume<D: Door>(
+    door: D,
+    Summons { key, record, data }: Summons,
+    policy: Policy,
+    work: D::Work,
+) -> D::Answer {
+    let (engine, mut attempt) = (door.engine(), Attempt::unattended(key.clone(), data, policy));
+    attempt.data.has_effects |= may_take_steps(&door);
+    let busy = engine.activity.token();
+    let taken = Box::pin(engine.take_up(attempt, &record)).await;
+    drop((record, busy));
+    match taken {
+        Ok(lease) => door.carry_out(Start::Leased(lease), work).await,
+        Err(refusal) => answer_without_a_run(&door, &key, Err(refusal)),
+    }
+}
+
+fn may_take_steps<D: Door>(door: &D) -> bool {
+    door.engine().store.keeps_steps
+        && door.context().is_some_and(|(context, _)| context.can_take_steps())
 }
 
 fn answer_without_a_run<D: Door>(
@@ -121,7 +144,7 @@ pub(crate) async fn conduct<D: Door>(door: D, start: Start, work: D::Work) -> D:
     let context = match lease.start(door.context()).await {
         Ok(context) => context,
         Err(refusal) => {
-            lease.end(End::NeverRan).await;
+            lease.give_up(End::NeverRan).await;
             return report(&door, Some(&key), Err(refusal));
         }
     };
@@ -140,7 +163,9 @@ pub(crate) async fn conduct<D: Door>(door: D, start: Start, work: D::Work) -> D:
         }
         Ok(Err(panic)) => {
             telemetry::request(door.name(), Some(&key), Outcome::Panicked);
-            lease.end(if detach::is_detached() { End::PanickedAway } else { End::Panicked }).await;
+            lease
+                .give_up(if detach::is_detached() { End::PanickedAway } else { End::Panicked })
+                .await;
             resume_unwind(panic)
         }
         Ok(Ok(Err(halt))) | Err(halt) => {
@@ -149,7 +174,7 @@ pub(crate) async fn conduct<D: Door>(door: D, start: Start, work: D::Work) -> D:
                 Error::Interrupted(_) => End::CutOff(SpentCause::Crashed),
                 _ => End::Returned(Standing::Failure, None),
             };
-            lease.end(end).await;
+            lease.give_up(end).await;
             Err(halt)
         }
     };
@@ -176,7 +201,7 @@ async fn conclude<D: Door>(
     value: D::Value,
 ) -> Result<(Outcome<'static>, D::Answer), Error> {
     let (standing, status) = door.standing(&value);
-    let Some(concluded) = lease.end(End::Returned(standing, status)).await else {
+    let Some(concluded) = lease.end(End::Returned(standing, status)).await? else {
         return Ok((Outcome::Failed, door.pass(value)));
     };
     let outcome =

@@ -15,6 +15,9 @@ use crate::{
 /// store to have lost it. So an operator who deletes it leaves a marker for as long.
 pub(super) const TIME_TO_RECLAIM: Duration = Duration::from_hours(1);
 
+/// Before the resumer comes back to an operation whose run could not start.
+const PAUSE_AFTER_NO_RUN: Duration = Duration::from_secs(5);
+
 pub(super) enum Settlement {
     /// With this data, as it is stored.
     Complete(Bytes),
@@ -29,13 +32,15 @@ impl Settlement {
 
     /// Puts back what the attempt's claim has replaced.
     pub(super) fn restoring(attempt: &Attempt, store: &Calls) -> Self {
-        match &attempt.found {
-            None => Self::Release,
-            Some(found) => Self::Replace(attempt.leaving(found, &store.encryption)),
+        let Some(found) = &attempt.found else { return Self::Release };
+        let mut claim = attempt.leaving(found, &store.encryption);
+        if let Some(due) = &mut claim.due {
+            due.after = due.after.max(PAUSE_AFTER_NO_RUN);
         }
+        Self::Replace(claim)
     }
 
-    /// `false` if a result found its key in other hands. `held_at` tells when it last was not.
+    /// `false` if the key was found in other hands. `held_at` tells when it last was not.
     pub(super) async fn write(
         &self,
         attempt: &Attempt,
@@ -45,9 +50,7 @@ impl Settlement {
         let Attempt { key, owner, policy, .. } = attempt;
         let data = match self {
             Self::Release => return store.release(key, *owner).await.map(|()| true),
-            Self::Replace(claim) => {
-                return Box::pin(store.replace(claim, *owner)).await.map(|_| true);
-            }
+            Self::Replace(claim) => return Box::pin(store.replace(claim, *owner)).await,
             Self::Complete(data) => data,
         };
         let complete = || store.complete(key, *owner, data.clone(), policy.ttl);

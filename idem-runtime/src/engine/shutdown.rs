@@ -4,9 +4,9 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tokio::time::{Instant, timeout};
 
-use super::Engine;
+use super::{Engine, decide::End};
 use crate::{
-    model::{Error, StoreError},
+    model::{Error, SpentCause, StoreError},
     support::task,
 };
 
@@ -28,6 +28,12 @@ impl Engine {
                 );
             }
         }
+    }
+
+    /// Whether a run that ends so needs no pause before the next. A test's trial never does.
+    pub(super) fn hands_over_at_once(&self, end: End) -> bool {
+        self.saboteur.is_some()
+            || (self.cutoff.is_cancelled() && end == End::CutOff(SpentCause::Crashed))
     }
 
     /// Polls part of a run until `max_run` is up at `deadline`, or a shutdown cuts it off.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tracing::field::display;
 
 use crate::{
-    model::{Error, RunState, SpentCause, steps::StepName},
+    model::{Error, RunState, SpentCause, record::RecordData, steps::StepName},
     store::{StorageKey, StoreError},
 };
 
@@ -89,6 +89,27 @@ pub(crate) fn step_in_doubt(record: &StorageKey, step: Option<&StepName>) {
     tracing::error!(record = %record.logged(), step = step.map(StepName::text), "a step is in doubt, and its operation waits for an operator");
 }
 
+/// Its `record` is the one in the logs of the operation's first run.
+pub(crate) fn resume_span(record: &StorageKey) -> tracing::Span {
+    tracing::info_span!(parent: None, "resume", record = %record.logged())
+}
+
+pub(crate) fn parked(record: &StorageKey, attempts: u32, crashes: u32) {
+    tracing::error!(record = %record.logged(), attempts, crashes, "the resumer has given up, and the operation is parked");
+}
+
+pub(crate) fn miswired(record: &StorageKey, problem: &str) {
+    tracing::error!(record = %record.logged(), problem, "the resumer is wired wrongly for an operation; trying again later");
+}
+
+pub(crate) fn miswired_count(_count: usize) {
+    with_metrics!(gauge!("idem_miswired_operations").set(_count as f64));
+}
+
+pub(crate) fn cannot_resume(error: &StoreError) {
+    tracing::error!(%error, "the resumer cannot ask the store what is due");
+}
+
 pub(crate) fn unstorable_step(step: &StepName, cause: SpentCause) {
     tracing::error!(
         step = step.text(),
@@ -117,26 +138,41 @@ pub(crate) fn lease_lost(record: &StorageKey) {
 /// What one count of the store's unfinished operations has found.
 #[derive(Default)]
 pub(crate) struct Unfinished {
-    pub(crate) operations: usize,
-    pub(crate) steps_in_doubt: usize,
-    pub(crate) oldest: Duration,
+    operations: usize,
+    steps_in_doubt: usize,
+    due: usize,
+    parked: usize,
+    oldest: Duration,
 }
 
 impl Unfinished {
-    pub(crate) fn add(&mut self, state: RunState, age: Duration) {
+    pub(crate) fn add(&mut self, RecordData { state, stamp, resumption, .. }: &RecordData) {
+        let next = resumption.and_then(|resumption| resumption.next);
+        let is_due = next.is_some_and(|next| next.time_left().is_zero());
         if state.is_open() {
             self.operations += 1;
-            self.steps_in_doubt += usize::from(state == RunState::InDoubt);
-            self.oldest = self.oldest.max(age);
+            self.steps_in_doubt += usize::from(*state == RunState::InDoubt);
+            self.due += usize::from(*state == RunState::Unfinished && is_due);
+            self.parked += usize::from(*state == RunState::Parked);
+            self.oldest = self.oldest.max(stamp.birth.age());
         }
     }
 
     pub(crate) fn report(&self) {
-        let &Self { operations, steps_in_doubt, oldest } = self;
+        let &Self { operations, steps_in_doubt, due, parked, oldest } = self;
         with_metrics!(gauge!("idem_unfinished_operations").set(operations as f64));
         with_metrics!(gauge!("idem_unfinished_oldest_seconds").set(oldest.as_secs_f64()));
         with_metrics!(gauge!("idem_in_doubt_steps").set(steps_in_doubt as f64));
-        tracing::trace!(operations, steps_in_doubt, ?oldest, "counted the unfinished operations");
+        with_metrics!(gauge!("idem_due_operations").set(due as f64));
+        with_metrics!(gauge!("idem_parked_operations").set(parked as f64));
+        tracing::trace!(
+            operations,
+            steps_in_doubt,
+            due,
+            parked,
+            ?oldest,
+            "counted the unfinished operations"
+        );
     }
 }
 

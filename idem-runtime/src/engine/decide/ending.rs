@@ -62,9 +62,13 @@ impl End {
 
     /// Whether its caller has had its last word, and has no reason to come back.
     fn is_final(self) -> bool {
-        let is_no = |status| (400..500).contains(&status) && ![408, 425, 429].contains(&status);
         matches!(self, Self::PassedThrough(_)) || self.status().is_some_and(is_no)
     }
+}
+
+/// Whether a client takes this status to mean that its request will not be carried out.
+pub(in crate::engine) fn is_no(status: u16) -> bool {
+    (400..500).contains(&status) && ![408, 425, 429].contains(&status)
 }
 
 /// How far a run came among the operation's steps.
@@ -113,6 +117,8 @@ pub(in crate::engine) struct Facts {
     pub(in crate::engine) found: Option<RunState>,
     pub(in crate::engine) trail: Trail,
     pub(in crate::engine) transaction: Transaction,
+    /// The resumer runs it again if it is left unfinished.
+    pub(in crate::engine) is_resumable: bool,
 }
 
 /// What becomes of the transaction of work whose value is stored.
@@ -139,6 +145,7 @@ pub(in crate::engine) enum Ending {
 pub(in crate::engine) fn ending(end: End, facts: Facts) -> Ending {
     use {Commitment::*, End::*, Ending::*};
     let Facts { on_failure, trail: Trail { has_effects, doubt, .. }, transaction, .. } = facts;
+    let is_owed = facts.is_resumable && facts.found.is_some_and(RunState::is_open);
     match end {
         NeverRan if doubt == Doubt::Yes => Leave(RunState::InDoubt),
         NeverRan => Restore,
@@ -146,10 +153,13 @@ pub(in crate::engine) fn ending(end: End, facts: Facts) -> Ending {
         Returned(Standing::ErrorResult, _) => Record(CommitUnlessAborted),
         Returned(Standing::Refusal, _) => Record(RollBack),
         // After a step, replaying a failure would leave the operation half done for good.
-        Returned(Standing::ReplayedFailure, _) if !has_effects => Record(RollBack),
-        Returned(Standing::NotStarted, _) if !has_effects => as_found(facts),
+        Returned(Standing::ReplayedFailure, _) if !has_effects && (!is_owed || end.is_final()) => {
+            Record(RollBack)
+        }
+        Returned(Standing::NotStarted, _) if !has_effects => as_found(end, facts),
         // Once a transaction commits, its key can never be free again.
         PassedThrough(_) if transaction == Transaction::Open => Spend(Commit),
+        PassedThrough(_) if is_owed => Spend(RollBack),
         // Without a transaction, the effect has happened.
         ResultLost(..) if transaction == Transaction::None => Spend(RollBack),
         // Away from its request a handler has lost its task-locals, and that may be why it panicked,
@@ -162,14 +172,20 @@ pub(in crate::engine) fn ending(end: End, facts: Facts) -> Ending {
         _ => match (has_effects, facts.trail.reach, end.is_final()) {
             (true, Reach::Everything, true) => Leave(RunState::Failed),
             (true, Reach::Partway | Reach::Everything, false) => Leave(RunState::Unfinished),
-            _ => as_found(facts),
+            _ => as_found(end, facts),
         },
     }
 }
 
 /// For a run that has told nothing new about its operation. So a crash is not forgotten.
-fn as_found(Facts { found, trail, transaction, .. }: Facts) -> Ending {
+fn as_found(end: End, Facts { found, trail, transaction, is_resumable, .. }: Facts) -> Ending {
+    let stops_the_resumer = is_resumable && end.is_final() && !trail.has_effects;
     match found {
+        // Unlike a release, this tells whether it came before a resumer did.
+        None | Some(RunState::Free) if stops_the_resumer && transaction != Transaction::Stuck => {
+            Ending::Leave(RunState::Free)
+        }
+        _ if stops_the_resumer => Ending::Leave(RunState::Failed),
         // Whoever changes the record's owner ends a transaction that was left behind.
         None | Some(RunState::Free) if transaction == Transaction::Stuck => {
             Ending::Leave(RunState::Unfinished)
@@ -192,6 +208,7 @@ mod tests {
             found: None,
             trail: Trail::default(),
             transaction: Transaction::None,
+            is_resumable: false,
         };
         let steps = |found, reach, doubt| Facts {
             found,
@@ -210,26 +227,32 @@ mod tests {
             steps(Some(Failed), Reach::NoStep, Doubt::No),
             steps(None, Reach::Everything, Doubt::Yes),
             steps(None, Reach::Everything, Doubt::Unknown),
+            Facts { is_resumable: true, ..plain },
+            Facts { is_resumable: true, transaction: Transaction::Stuck, ..plain },
+            Facts { is_resumable: true, found: Some(Unfinished), ..plain },
+            Facts { is_resumable: true, ..steps(Some(Unfinished), Reach::NoStep, Doubt::No) },
         ];
         // R is restored, S spent, C spent with a commit, and * recorded with a rollback. The others
         // are the states free (f), unfinished, failed (F), parked and in doubt (d).
         let failure = |status| Returned(Standing::Failure, status);
         let table = [
-            // plain, gave a key, takeover, at most once, open, stuck | steps, partway, none, doubt, unknown
-            (NeverRan, "RRRRRR RRRdR"),
-            (failure(Some(500)), "RfuSRu uuFdu"),
-            (failure(Some(429)), "RfuSRu uuFdu"),
-            (failure(None), "RfuSRu uuFdu"),
-            (failure(Some(402)), "RfuSRu FpFdu"),
-            (Returned(Standing::ReplayedFailure, Some(502)), "****** uuFdu"),
-            (Returned(Standing::ReplayedFailure, Some(402)), "****** FpFdu"),
-            (Returned(Standing::NotStarted, Some(503)), "RfuRRu uuFdu"),
-            (Returned(Standing::Refusal, Some(402)), "****** *****"),
-            (Panicked, "RfuSRu uuFdu"),
-            (PanickedAway, "SSSSSS uuFdu"),
-            (CutOff(SpentCause::TimedOut), "uuuSuu uuudu"),
-            (ResultLost(SpentCause::StreamFailed, Some(200)), "SSSSuu SSSSS"),
-            (PassedThrough(Some(200)), "RfuSCu FpFdu"),
+            // plain, gave a key, takeover, at most once, open, stuck
+            //     | steps: all, partway, none, doubt, unknown
+            //     | resumable: first run, stuck, takeover, steps that it did not reach
+            (NeverRan, "RRRRRR RRRdR RRRR"),
+            (failure(Some(500)), "RfuSRu uuFdu Ruuu"),
+            (failure(Some(429)), "RfuSRu uuFdu Ruuu"),
+            (failure(None), "RfuSRu uuFdu Ruuu"),
+            (failure(Some(402)), "RfuSRu FpFdu fFFu"),
+            (Returned(Standing::ReplayedFailure, Some(502)), "****** uuFdu **uu"),
+            (Returned(Standing::ReplayedFailure, Some(402)), "****** FpFdu ***u"),
+            (Returned(Standing::NotStarted, Some(503)), "RfuRRu uuFdu Ruuu"),
+            (Returned(Standing::Refusal, Some(402)), "****** ***** ****"),
+            (Panicked, "RfuSRu uuFdu Ruuu"),
+            (PanickedAway, "SSSSSS uuFdu SSSu"),
+            (CutOff(SpentCause::TimedOut), "uuuSuu uuudu uuuu"),
+            (ResultLost(SpentCause::StreamFailed, Some(200)), "SSSSuu SSSSS SuSS"),
+            (PassedThrough(Some(200)), "RfuSCu FpFdu fFSS"),
         ];
         let letter = |ending| match ending {
             Restore => 'R',

@@ -1,6 +1,7 @@
-//! The engine's two decisions. Each is a pure function, with its whole table as the test beside it.
+//! The engine's decisions. Each is a pure function, with its whole table as the test beside it.
 
 mod answer;
+mod duty;
 mod ending;
 
 pub(crate) use self::{
@@ -9,5 +10,6 @@ pub(crate) use self::{
 };
 pub(super) use self::{
     answer::{Verdict, judge},
-    ending::{Commitment, Doubt, End, Ending, Facts, Reach, Trail, Transaction, ending},
+    duty::{Duty, duty},
+    ending::{Commitment, Doubt, End, Ending, Facts, Reach, Trail, Transaction, ending, is_no},
 };

@@ -103,7 +103,7 @@ impl Engine {
             let mut looks = stream::iter(looks).buffer_unordered(LOOKS_AT_ONCE);
             while let Some(look) = looks.next().await {
                 if let Some(data) = look? {
-                    count.add(data.state, data.stamp.birth.age());
+                    count.add(&data);
                 }
             }
         }

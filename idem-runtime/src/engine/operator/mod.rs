@@ -4,6 +4,7 @@ mod census;
 mod inspect;
 mod probe;
 mod remove;
+mod rewrite;
 mod settle;
 
 pub(crate) use self::{

@@ -7,10 +7,11 @@ use bytes::Bytes;
 
 use super::remove::LEASE;
 use crate::{
-    engine::{Engine, Policy, attempt::Attempt, steps::loading},
+    engine::{Engine, Policy, attempt::Attempt, decide::is_no, steps::loading},
     model::{
         Error, OperatorError, RunState, SpentCause, StorageKey, StoreError,
         record::{Draft, RecordData, Stamp, is_forever},
+        resumption::Resumption,
         steps::{EntryHead, Event, History, StepName},
     },
     store::{Query, Record},
@@ -60,7 +61,14 @@ impl Engine {
             }
         }
         let failed_step = steps.history.step_in_doubt().cloned();
+        let was_told_no = attempt.data.status.is_some_and(is_no);
+        let resumption = attempt.data.resumption.map(|resumption| match failed_step {
+            Some(_) => resumption,
+            None if was_told_no => Resumption { next: None, ..resumption },
+            None => resumption.revive(),
+        });
         let left = RecordData {
+            resumption,
             state: if failed_step.is_some() { RunState::InDoubt } else { RunState::Unfinished },
             cause: attempt
                 .found

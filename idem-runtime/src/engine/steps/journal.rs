@@ -10,7 +10,7 @@ use crate::{
         attempt::{Attempt, Holding},
         renewer::Renewal,
     },
-    model::{StoreError, record::Birth, steps::EntryHead},
+    model::{StoreError, steps::EntryHead, time::UnixTime},
     store::transaction::{Commit, FencedWrite, OpenTransaction, StepEntry},
     support::lock,
 };
@@ -18,7 +18,7 @@ use crate::{
 pub(in crate::engine) struct Journal {
     engine: Arc<Engine>,
     holding: Holding,
-    birth: Birth,
+    birth: UnixTime,
     renewal: Renewal,
     state: Mutex<State>,
     /// Entries are written one after another, so that the last one tells the operation's state.
