@@ -22,7 +22,7 @@
 //! effects outside steps are cut off only all together, when the work has returned.
 //!
 //! A crash drops the work, rolls its transaction back, and leaves the record as a dead process would.
-//! The retry need not wait for the lease.
+//! The retry need not wait for the lease. [`Trial::run_and_resume`] sends the resumer in its place.
 
 use std::{
     fmt,
@@ -36,7 +36,7 @@ use crate::{
     backends::memory::MemoryStore,
     engine::{Context, Moment},
     model::OwnerToken,
-    service::{Builder, Idempotency, Operation},
+    service::{Builder, Idempotency, Operation, Resumer},
     support::lock,
 };
 
@@ -135,6 +135,30 @@ impl Trial {
         let answer = self.crash_and_retry(send).await;
         lock(&self.plan).is_armed = false;
         answer
+    }
+
+    /// Calls `send`, which crashes, and then has `resumer` finish the operation with no retry.
+    ///
+    /// Make `resumer` from this trial's [`idempotency`](Self::idempotency). It tries up to ten times,
+    /// without a pause, and runs anything else that is due in the store too.
+    ///
+    /// # Panics
+    ///
+    /// If a resume does not reach its handler or job, or the store cannot tell what is due.
+    pub async fn run_and_resume<T>(&self, resumer: Resumer, send: impl AsyncFnOnce() -> T) {
+        const ATTEMPTS: usize = 10;
+        lock(&self.plan).is_armed = true;
+        drop(send().await);
+        self.idem.drain().await;
+        let resumer = resumer.start();
+        for _ in 0..ATTEMPTS {
+            match resumer.run_once().await {
+                Ok(true) => {}
+                Ok(false) => break,
+                Err(problem) => panic!("an operation cannot be resumed: {problem}"),
+            }
+        }
+        lock(&self.plan).is_armed = false;
     }
 
     async fn crash_and_retry<T>(&self, mut send: impl AsyncFnMut() -> T) -> T {

@@ -2,9 +2,11 @@
 
 mod door;
 pub mod function;
+mod resume;
 
 use std::{fmt, sync::Arc};
 
+use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
 use self::door::{Codec, JobDoor};
@@ -48,6 +50,7 @@ pub struct Job {
     /// `None` if it was given and empty.
     scope: Option<Scope>,
     replay_scope: Option<KeyWriter>,
+    saved: Option<Result<Bytes, Error>>,
 }
 
 /// The result of a job's work.
@@ -92,6 +95,7 @@ impl Idempotency {
             options: Options::default(),
             scope: Some(Scope::shared()),
             replay_scope: None,
+            saved: None,
         }
     }
 }
@@ -112,6 +116,15 @@ impl Job {
     /// A value that must be unchanged for a replay.
     pub fn replay_scope(self, value: impl KeyPart) -> Self {
         Self { replay_scope: KeyWriter::of(&value).non_empty(), ..self }
+    }
+
+    /// Saves `value` as JSON with the claim, until the work has ended. If the work is cut off, or
+    /// fails after a step began, the [resumer](crate::Resumer::job) is given it to try again.
+    ///
+    /// The value must hold all that the key, the scope and the work are made from. One that is
+    /// larger than the `response_limit` is refused before the work runs.
+    pub fn resume(self, value: &(impl Serialize + ?Sized)) -> Self {
+        Self { saved: Some(resume::saved(value)), ..self }
     }
 
     /// Runs `work` once for `key`, or returns its stored result.
@@ -167,6 +180,8 @@ impl Job {
     where
         F: Future<Output = Result<T, E>>,
     {
+        let summons = resume::summons(keyed.as_ref().map(|keyed| keyed.attempt.key()))
+            .inspect_err(|error| self.report_refusal(error))?;
         let context = Arc::new(Context::default());
         if steps == Steps::Possible {
             context.allow_steps();
@@ -176,22 +191,28 @@ impl Job {
         // Boxed, since each future that it passes through would hold a copy.
         let work = Box::pin(async { work(operation).await });
         let door = JobDoor::new(self, Arc::clone(&context), key, codec);
-        match attempt {
-            Some(attempt) => engine::run(door, attempt, work).await,
-            None => engine::run_unkeyed(door, context, work).await,
+        match (attempt, summons) {
+            (Some(attempt), Some(summons)) => {
+                Box::pin(engine::resume(door, *summons, attempt.policy(), work)).await
+            }
+            (Some(attempt), None) => engine::run(door, attempt, work).await,
+            (None, _) => engine::run_unkeyed(door, context, work).await,
         }
     }
 
     fn keyed(&self, key: Key, request: &(impl Serialize + ?Sized)) -> Result<Keyed, Error> {
         let scope = self.scope.as_ref().ok_or(Error::ScopeUnknown)?;
         let options = self.options.over(&self.idem.0.defaults);
-        let attempt = Attempt::new(
+        let mut attempt = Attempt::new(
             identity::storage_key(options.key_prefix(), scope, Target::Job(self.name), &key),
             fingerprint::Head::new(&key, None, "", &[])
                 .fingerprint(&Content::StandIn(serialized::read(request)?), None),
             identity::replay_scope(&key, self.replay_scope.as_ref(), &[]),
             self.idem.0.policy(&self.options),
         );
+        if let Some(saved) = self.saved.clone() {
+            self.idem.0.save(&mut attempt, saved?)?;
+        }
         Ok(Keyed { key, attempt: Box::new(attempt) })
     }
 }

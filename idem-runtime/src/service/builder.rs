@@ -13,7 +13,7 @@ use super::{
 use crate::{EncryptionKey, PlainRecords};
 use crate::{
     engine::{Census, Engine, Limits, Pace, Saboteur, encryption::Encryption},
-    model::{StoreError, record::ResultLimit},
+    model::{StoreError, record::ResultLimit, resumption::Queue},
     store::{AnyStore, Store},
 };
 
@@ -101,6 +101,8 @@ impl Builder {
 
     /// The largest response body or job result that is stored, in bytes. A larger one is still
     /// delivered, and spends its key. 1 MiB by default.
+    ///
+    /// A request that is saved for `resume` has the same limit. A larger one is refused before it runs.
     pub fn response_limit(mut self, bytes: usize) -> Self {
         self.limits.result = ResultLimit::bytes(bytes);
         self
@@ -186,6 +188,7 @@ impl Builder {
         let census = Census::new(self.census_pace);
         let service = Service {
             engine: Engine::new(self.store, self.limits, encryption, census, self.saboteur),
+            queue: Queue::of(&self.defaults.key_prefix.clone().unwrap_or_default()),
             defaults: self.defaults,
             door_settings: self.door_settings,
             warnings: Warnings::default(),

@@ -3,17 +3,19 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use ::http::Extensions;
+use bytes::Bytes;
 
 use super::{options::Options, warnings::Warnings};
 use crate::{
-    engine::{Engine, Policy},
-    model::Prefix,
+    engine::{Attempt, Engine, OnFailure, Policy},
+    model::{Error, Prefix, resumption::Queue},
 };
 
 /// What holds for one whole service.
 pub(crate) struct Service {
     pub(crate) engine: Arc<Engine>,
     pub(crate) defaults: Options,
+    pub(super) queue: Queue,
     /// Each door's own settings, by their type.
     pub(crate) door_settings: Extensions,
     pub(super) warnings: Warnings,
@@ -35,6 +37,25 @@ impl Service {
             self.warnings.check(&policy);
         }
         policy
+    }
+
+    /// Has the attempt's claim hold its request, for the resumer.
+    pub(crate) fn save(&self, attempt: &mut Attempt, request: Bytes) -> Result<(), Error> {
+        if attempt.policy().on_failure == OnFailure::Spend {
+            let fix = "`resume` cannot go with `release_on_error(false)`, under which nothing runs again: set `release_on_error` to `true` beside it";
+            return Err(Error::NotConfigured { fix });
+        }
+        if self.engine.cannot_resume() {
+            let fix = "`resume` needs a store that can tell what is due: use a built-in store, or implement `Store::take_due`";
+            return Err(Error::NotConfigured { fix });
+        }
+        self.engine.result_limit().check(request.len()).map_err(|_| self.too_large_to_save())?;
+        attempt.save(self.queue, request);
+        Ok(())
+    }
+
+    pub(crate) fn too_large_to_save(&self) -> Error {
+        Error::TooLargeToSave { limit: self.engine.result_limit().in_bytes() }
     }
 }
 

@@ -7,6 +7,7 @@ mod idempotency;
 mod operation;
 mod operator;
 pub(crate) mod options;
+mod resumer;
 mod step;
 #[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]
 mod tx;
@@ -22,5 +23,6 @@ pub use self::{
     idempotency::Idempotency,
     operation::Operation,
     operator::{Erase, Erased, Filter, Listing, RecordId, RecordInfo, StepInfo, StepState},
+    resumer::Resumer,
     step::{Step, StepFailure},
 };

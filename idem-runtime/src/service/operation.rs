@@ -4,6 +4,7 @@ use std::{
     fmt,
     panic::{RefUnwindSafe, UnwindSafe},
     sync::Arc,
+    time::Duration,
 };
 
 use crate::engine::{Context, Run};
@@ -58,6 +59,22 @@ impl Operation {
     #[track_caller]
     pub fn is_takeover(&self) -> bool {
         self.run().is_takeover
+    }
+
+    /// Whether the [`Resumer`](crate::Resumer) started this run, so that no client waits for its
+    /// answer. The client may have seen an error, so tell the customer in another way.
+    #[track_caller]
+    pub fn is_unattended(&self) -> bool {
+        self.run().is_unattended
+    }
+
+    /// The time since this operation's first run began, by the instances' clocks.
+    ///
+    /// It differs from run to run, as [`is_unattended`](Self::is_unattended) can. To choose a path by
+    /// either, make the choice the result of a [step](Self::step).
+    #[track_caller]
+    pub fn age(&self) -> Duration {
+        self.run().birth.age()
     }
 
     /// A key for one call to another service, in the form of a version 4 UUID.

@@ -44,6 +44,16 @@ pub trait Storable: Serialize + DeserializeOwned {}
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned> Storable for T {}
 
+/// The value of a `resume` closure.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be saved for the resumer",
+    label = "the value must implement `serde::Serialize`"
+)]
+pub trait Savable: Serialize {}
+
+#[diagnostic::do_not_recommend]
+impl<T: Serialize> Savable for T {}
+
 /// A function's error.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot hold idem's own errors, such as `in_progress`",

@@ -3,7 +3,7 @@
 mod bounds;
 pub mod probe;
 
-use self::bounds::{KeyValue, Refusable, Returnable, Storable};
+use self::bounds::{KeyValue, Refusable, Returnable, Savable, Storable};
 use super::{Codec, Job, RunError, Steps};
 use crate::model::{
     Error,
@@ -77,6 +77,12 @@ impl<R, T, E> Invocation<R, T, E> {
     pub fn set_replay_scope(&mut self, value: impl KeyValue<E>) -> Result<(), R> {
         let parts = value.parts().map_err(|error| self.returns.error(error))?;
         self.work.job.replay_scope = parts.and_then(|parts| parts.non_empty());
+        Ok(())
+    }
+
+    /// Takes the value of the `resume` closure.
+    pub fn set_resume(&mut self, value: impl Savable) -> Result<(), R> {
+        self.work.job.saved = Some(super::resume::saved(&value));
         Ok(())
     }
 

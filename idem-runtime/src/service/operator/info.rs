@@ -29,6 +29,11 @@ pub struct RecordInfo {
     pub cause: Option<SpentCause>,
     /// How many runs it has had. They are not counted once it has ended.
     pub runs: u32,
+    /// How often the resumer has tried it, since its first run or an operator's last
+    /// [`resume`](crate::Idempotency::resume). `None` unless its request is saved.
+    pub attempts: Option<u32>,
+    /// The time until the resumer tries it next, or zero if it is due. `None` if it will not.
+    pub next_attempt_in: Option<Duration>,
     /// The time since its request first claimed the key, by the instances' clocks.
     pub age: Duration,
     /// The time until it expires. `None` if it never does, or its store cannot list records.
@@ -73,6 +78,8 @@ impl RecordInfo {
             state: RunState::Unreadable,
             cause: None,
             runs: 0,
+            attempts: None,
+            next_attempt_in: None,
             age: Duration::ZERO,
             expires_in: expires_in.filter(|left| !is_forever(*left)),
             route: None,
@@ -110,6 +117,11 @@ impl RecordInfo {
                 .cause
                 .or((data.is_cut_off() && !reading.is_leased).then_some(SpentCause::Crashed)),
             runs: data.runs,
+            attempts: data.resumption.map(|resumption| resumption.attempts),
+            next_attempt_in: data
+                .resumption
+                .filter(|_| reading.state() == RunState::Unfinished)
+                .and_then(|resumption| Some(resumption.next?.time_left())),
             age: data.stamp.birth.age(),
             route: data.stamp.name.text(Kind::Route),
             job: data.stamp.name.text(Kind::Job),

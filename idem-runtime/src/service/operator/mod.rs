@@ -56,6 +56,22 @@ impl Idempotency {
         }
     }
 
+    /// Makes a parked or unfinished operation due now, and gives it a fresh allowance of time and of
+    /// crashes. A [`Resumer`](crate::Resumer) then runs it.
+    ///
+    /// Check first that its providers still remember its keys, or they will act again.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such record, a run holds the key, the operation has ended or is in doubt, or
+    /// its request was not saved.
+    pub async fn resume(&self, id: &RecordId) -> Result<(), OperatorError> {
+        let key = self.storage_key(id).await?;
+        self.0.engine.revive(&key).await?;
+        tracing::info!(record = %key.logged(), "an operation was made due");
+        Ok(())
+    }
+
     /// Checks the store against what idem needs of it, and gives the fix for each finding.
     ///
     /// It writes one test record under the service's `key_prefix`, and deletes it again.

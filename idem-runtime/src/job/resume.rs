@@ -1,0 +1,82 @@
+//! The resumer's way to a job.
+
+use std::sync::Mutex;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    engine::resumer::{Fate, Summons, Ticket},
+    model::{
+        Error, StorageKey,
+        name::{Kind, Name},
+        stored_value,
+    },
+    service::Resumer,
+    support::lock,
+};
+
+tokio::task_local! {
+    static TICKET: Ticket;
+}
+
+impl Resumer {
+    /// Resumes the job of this name, by calling `call` with the value that its `resume` saved.
+    ///
+    /// ```
+    /// # use idem_runtime::{Error, Idempotency, MemoryStore, idempotent};
+    /// #[derive(serde::Serialize, serde::Deserialize)]
+    /// struct Order { id: u64 }
+    ///
+    /// #[idempotent(job = "bill", idem = idem, key = |order| order.id, fingerprint = |order| order,
+    ///              resume = |order| order)]
+    /// async fn bill(idem: &Idempotency, order: Order) -> Result<(), Error> { Ok(()) }
+    ///
+    /// # #[tokio::main] async fn main() {
+    /// # let idem = Idempotency::new(MemoryStore::new());
+    /// let resumer = idem.resumer().job("bill", async move |order: Order| bill(&idem, order).await);
+    /// tokio::spawn(resumer.run());
+    /// # }
+    /// ```
+    ///
+    /// The first job that `call` runs, in its own task, must be that one, with the same key and scope.
+    /// Any other is refused. What `call` returns is dropped, so log an error there if you want it.
+    pub fn job<T, F>(
+        self,
+        name: &'static str,
+        call: impl FnOnce(T) -> F + Clone + Send + 'static,
+    ) -> Self
+    where
+        T: DeserializeOwned,
+        F: Future + Send + 'static,
+    {
+        let (name, call) = (Name::new(Kind::Job, name), Mutex::new(call));
+        self.with_courier(Box::new(move |ticket| {
+            let (saved, call) = (ticket.request_for(|saved| *saved == name)?, lock(&call).clone());
+            let delivery = async move {
+                let Ok(called) = stored_value::decode(&saved).map(call) else {
+                    return Fate::Unreadable("it does not deserialize as its closure's argument");
+                };
+                called.await;
+                Fate::Ended("its closure returned without calling it with the same key".into())
+            };
+            Some(TICKET.scope(ticket, delivery).boxed())
+        }))
+    }
+}
+
+pub(super) fn saved(value: &(impl Serialize + ?Sized)) -> Result<Bytes, Error> {
+    let fix = "the value of a job's `resume` does not serialize as JSON";
+    serde_json::to_vec(value).map(Bytes::from).or(Err(Error::NotConfigured { fix }))
+}
+
+/// The record that the resumer has sent this task for. A job that would claim another is refused.
+pub(super) fn summons(key: Option<&StorageKey>) -> Result<Option<Box<Summons>>, Error> {
+    let Some(ticket) = TICKET.try_with(Ticket::clone).ok().filter(|it| !it.is_used()) else {
+        return Ok(None);
+    };
+    let fix = "the resumer's closure for a job calls another job, or that one with another key or scope: save all that they are made from";
+    let summons = ticket.take_if(|summons| Some(summons.key()) == key);
+    summons.map(|summons| Some(Box::new(summons))).ok_or(Error::NotConfigured { fix })
+}
