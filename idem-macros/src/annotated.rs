@@ -7,7 +7,7 @@ use syn::{
     parse::{ParseStream, Parser},
 };
 
-use crate::{errors::Errors, options::Form};
+use crate::{errors::Errors, form::Form};
 
 #[derive(Clone)]
 pub(crate) struct Annotated {

@@ -1,9 +1,9 @@
-//! The value of `scope`, `replay_scope`, `key` or `fingerprint`.
+//! The value of `scope`, `replay_scope`, `key`, `fingerprint` or a job's `resume`.
 
 use proc_macro2::Span;
 use syn::{Error, Expr, ExprClosure, ExprPath, Ident, Pat, Result, ReturnType, Type};
 
-use crate::options::Form;
+use crate::form::Form;
 
 pub(crate) enum Closure {
     /// A `fn(&Parts) -> _`.

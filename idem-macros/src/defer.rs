@@ -4,11 +4,7 @@ use proc_macro2::TokenStream;
 use quote::quote;
 use syn::{FnArg, parse_quote};
 
-use crate::{
-    Turn,
-    annotated::Annotated,
-    options::{Form, Options},
-};
+use crate::{Turn, annotated::Annotated, form::Form, options::Options};
 
 pub(crate) fn is_needed(function: &Annotated, turn: Turn) -> bool {
     let has_other_attributes = function.attributes.iter().any(|a| !a.path().is_ident("doc"));

@@ -7,6 +7,7 @@ mod closure;
 mod defer;
 mod errors;
 mod expand;
+mod form;
 mod literals;
 mod manual;
 mod options;
@@ -15,11 +16,7 @@ mod validate;
 
 use proc_macro::TokenStream;
 
-use crate::{
-    annotated::Annotated,
-    errors::Errors,
-    options::{Form, Options},
-};
+use crate::{annotated::Annotated, errors::Errors, form::Form, options::Options};
 
 /// Makes an axum handler, or any other async function, safe to retry.
 #[proc_macro_attribute]

@@ -1,6 +1,6 @@
 //! Parses what stands between the attribute's parentheses.
 
-use std::{fmt, ops::RangeInclusive};
+use std::ops::RangeInclusive;
 
 use proc_macro2::{TokenStream, TokenTree};
 use quote::{ToTokens, quote};
@@ -13,11 +13,12 @@ use syn::{
 use crate::{
     closure::Closure,
     errors::Errors,
+    form::Form,
     literals::{self, Duration},
 };
 
 /// Every option, with the example that an error about it shows.
-const EXAMPLES: [(&str, &str); 23] = [
+const EXAMPLES: [(&str, &str); 24] = [
     ("job", "job = \"send-invoice\""),
     ("idem", "idem = self.idem"),
     ("operation", "operation = op"),
@@ -39,63 +40,21 @@ const EXAMPLES: [(&str, &str); 23] = [
     ("store_set_cookie", "store_set_cookie = true"),
     ("omit_headers", "omit_headers = \"x-request-id, x-csrf-token\""),
     ("release_on_error", "release_on_error = false"),
+    ("resume", "resume = |order| order"),
     ("wait", "wait = \"10s\""),
     ("crate", "crate = idem_runtime"),
 ];
 
-const JOB_ONLY: [&str; 3] = ["job", "idem", "operation"];
-const HTTP_ONLY: [&str; 9] = [
-    "required",
-    "header",
-    "fingerprint_also",
-    "ignore_query",
-    "across_routes",
-    "store_status",
-    "store_events",
-    "store_set_cookie",
-    "omit_headers",
-];
-
-/// What the attribute stands on.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Form {
-    #[default]
-    Handler,
-    /// Any other async function.
-    Job,
-}
-
-impl Form {
-    /// Looks ahead, because even an error about the first option depends on the form.
-    fn of(arguments: &TokenStream) -> Self {
-        let tokens: Vec<String> = arguments.clone().into_iter().map(|t| t.to_string()).collect();
-        let is_job = tokens.split(|token| token == ",").any(|option| match option {
-            [name, next, ..] => JOB_ONLY.contains(&name.as_str()) && next == "=",
-            _ => false,
-        });
-        if is_job { Self::Job } else { Self::Handler }
-    }
-
-    fn has(self, option: &str) -> bool {
-        match self {
-            Self::Handler => !JOB_ONLY.contains(&option),
-            Self::Job => !HTTP_ONLY.contains(&option),
-        }
-    }
-}
-
-impl fmt::Display for Form {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Handler => "handler",
-            Self::Job => "function",
-        })
-    }
-}
-
 pub(crate) enum Scope {
     Shared,
     From(Box<Closure>),
+}
+
+pub(crate) enum Resume {
+    /// On a handler, with the arguments that are extracted again.
+    Arguments(Vec<Ident>),
+    /// On a job, with the value to save.
+    Value(Box<Closure>),
 }
 
 #[derive(Default)]
@@ -123,6 +82,7 @@ pub(crate) struct Options {
     pub(crate) key: Option<Closure>,
     pub(crate) fingerprint: Option<Closure>,
     pub(crate) fingerprint_also: Option<Closure>,
+    pub(crate) resume: Option<Resume>,
     runtime: Option<Path>,
     written: Vec<Ident>,
 }
@@ -147,6 +107,9 @@ impl Options {
         };
         let outcome = list.parse2(arguments);
         errors.keep(outcome);
+        if matches!(options.resume, Some(Resume::Arguments(_))) {
+            options.required.get_or_insert(true);
+        }
         options
     }
 
@@ -187,6 +150,7 @@ impl Options {
             "key" => self.key = Some(value.closure()?),
             "fingerprint" => self.fingerprint = Some(value.closure()?),
             "fingerprint_also" => self.fingerprint_also = Some(value.closure()?),
+            "resume" => self.resume = Some(value.resume()?),
             _ => self.runtime = Some(value.parse("a path")?),
         }
         Ok(())
@@ -208,13 +172,23 @@ impl Options {
             Some(Scope::Shared) | None => None,
         };
         let others = [&self.replay_scope, &self.key, &self.fingerprint, &self.fingerprint_also];
-        scope.into_iter().chain(others.into_iter().flatten())
+        scope.into_iter().chain(others.into_iter().flatten()).chain(self.value_to_save())
+    }
+
+    pub(crate) fn value_to_save(&self) -> Option<&Closure> {
+        if let Some(Resume::Value(closure)) = &self.resume { Some(closure) } else { None }
+    }
+
+    /// `None` unless this is a handler with `resume`.
+    pub(crate) fn extracted_again(&self) -> Option<&[Ident]> {
+        if let Some(Resume::Arguments(names)) = &self.resume { Some(names) } else { None }
     }
 
     /// A digest (FNV-1a) of the options that an OpenAPI document shows. Zero if none is written.
     pub(crate) fn contract(&self) -> u64 {
-        let shown = (self.required, &self.header, &self.store_status, self.key.is_some());
-        if matches!(shown, (None, None, None, false)) {
+        let (has_key, resumes) = (self.key.is_some(), self.resume.is_some());
+        let shown = (self.required, &self.header, &self.store_status, has_key, resumes);
+        if matches!(shown, (None, None, None, false, false)) {
             return 0;
         }
         let mix = |digest: u64, byte| (digest ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
@@ -278,6 +252,29 @@ impl Value<'_> {
             }
             closure => closure.ok_or_else(|| self.expected(&expression, kind)),
         }
+    }
+
+    fn resume(&self) -> Result<Resume> {
+        if self.form == Form::Job {
+            return Ok(Resume::Value(Box::new(self.closure()?)));
+        }
+        if self.is_absent() {
+            return Ok(Resume::Arguments(Vec::new()));
+        }
+        let names = || -> Result<_> {
+            let (outer, inner);
+            syn::parenthesized!(outer in self.input);
+            let word: Ident = outer.parse()?;
+            syn::parenthesized!(inner in outer);
+            let names = inner.parse_terminated(Ident::parse, Token![,])?;
+            Ok((word == "extract" && outer.is_empty()).then(|| Vec::from_iter(names)))
+        };
+        let fix = "on a handler, `resume` takes no value: write `resume`, or `resume(extract(pool))` to name arguments that are extracted again";
+        names()
+            .ok()
+            .flatten()
+            .map(Resume::Arguments)
+            .ok_or_else(|| Error::new(self.name.span(), fix))
     }
 
     fn is_shared_scope(&self, path: &ExprPath) -> bool {

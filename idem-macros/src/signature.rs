@@ -1,33 +1,51 @@
 //! The signature that axum sees in place of the written one.
 
-use proc_macro2::{TokenStream, TokenTree};
+use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::{ToTokens, quote};
 use syn::{
     FnArg, Ident, PatType, ReturnType, Signature, Type, TypeImplTrait, WherePredicate, parse_quote,
+    parse_quote_spanned,
+    spanned::Spanned,
     visit_mut::{self, VisitMut},
 };
 
-/// Wraps the first argument, the last argument and the return type in the runtime's types.
+use crate::{bindings, options::Options};
+
+/// Wraps the arguments and the return type in the runtime's types.
 pub(crate) fn rewrite(
     written: &Signature,
     arguments: &[(Ident, &PatType)],
-    contract: u64,
-    runtime: &TokenStream,
+    options: &Options,
 ) -> Signature {
-    let mut signature = written.clone();
+    let (mut signature, runtime, contract) =
+        (written.clone(), options.runtime(), options.contract());
     let last = arguments.len() - 1;
     let inputs = arguments.iter().enumerate().map(|(index, (name, parameter))| -> FnArg {
         let mut ty = (*parameter.ty).clone();
         BoundAnonymous(auto_traits(is_shared(parameter))).visit_type_mut(&mut ty);
-        match index {
-            _ if index == last => parse_quote!(#name: #runtime::Last<#ty, #contract>),
-            0 => parse_quote!(#runtime::First(#name): #runtime::First<#ty>),
-            _ => parse_quote!(#name: #ty),
+        let how = options.extracted_again().map(|names| {
+            match bindings::names(&parameter.pat).iter().any(|name| names.contains(name)) {
+                true => quote!(#runtime::Extracted),
+                false => quote!(#runtime::ByType),
+            }
+        });
+        // At the written type, which is where one that cannot be resumed is then reported.
+        let (at_type, place) = (relocated(&runtime, ty.span()), ty.span());
+        match how {
+            Some(how) if index == last => parse_quote_spanned! {place=>
+                #at_type::Late { arrival: #name, .. }: #at_type::Late<#ty, #how, #contract>
+            },
+            Some(how) => parse_quote_spanned! {place=>
+                #at_type::Early { slot: #name, .. }: #at_type::Early<#ty, #how>
+            },
+            None if index == last => parse_quote!(#name: #runtime::Last<#ty, #contract>),
+            None if index == 0 => parse_quote!(#runtime::First(#name): #runtime::First<#ty>),
+            None => parse_quote!(#name: #ty),
         }
     });
     signature.inputs = inputs.collect();
     let output = return_type(&written.output);
-    signature.output = parse_quote!(-> #runtime::Reply<#output>);
+    signature.output = parse_quote!(-> #runtime::Answer<#output>);
 
     // A handler may outlive its request, so the function itself must know what axum only checks
     // where it is routed.
@@ -49,6 +67,14 @@ pub(crate) fn rewrite(
     }
     signature.generics.make_where_clause().predicates.extend(predicates);
     signature
+}
+
+fn relocated(tokens: &TokenStream, place: Span) -> TokenStream {
+    let relocate = |mut token: TokenTree| {
+        token.set_span(token.span().located_at(place));
+        token
+    };
+    tokens.clone().into_iter().map(relocate).collect()
 }
 
 /// Whether axum shares the argument between requests, and so needs it to be `Sync` anyway.

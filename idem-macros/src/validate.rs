@@ -3,11 +3,8 @@
 use syn::{Ident, ReturnType};
 
 use crate::{
-    annotated::Annotated,
-    async_trait::Boxed,
-    bindings,
-    errors::Errors,
-    options::{Form, Options},
+    annotated::Annotated, async_trait::Boxed, bindings, errors::Errors, form::Form,
+    options::Options,
 };
 
 /// What a job cannot do without, and what to say when it is missing.
@@ -31,6 +28,7 @@ pub(crate) fn check(options: &Options, function: &Annotated, errors: &mut Errors
         Form::Job => check_job(options, function, &bound, errors),
     }
     check_lease(options, errors);
+    check_resume(options, &bound, errors);
     if function.signature.asyncness.is_none() && boxed.is_none() {
         let message = format!("an `#[idempotent]` {} is async: write `async fn`", options.form);
         errors.at(function.signature.fn_token, message);
@@ -56,6 +54,23 @@ fn check_lease(options: &Options, errors: &mut Errors) {
             &lease.literal,
             format!("`lock_ttl` is longer than `ttl` ({ttl}): shorten it, or lengthen `ttl`"),
         );
+    }
+}
+
+fn check_resume(options: &Options, bound: &[Ident], errors: &mut Errors) {
+    if let (Some(resume), Some(false)) = (options.written("resume"), options.release_on_error) {
+        let message = "`resume` runs an operation again, and `release_on_error = false` forbids that: remove the latter, and make each effect that must not repeat a `step_at_most_once`";
+        errors.at(resume, message);
+    }
+    for name in options.extracted_again().unwrap_or_default() {
+        if !bound.contains(name) {
+            let arguments = Vec::from_iter(bound.iter().map(|binding| format!("`{binding}`")));
+            let fix = match arguments.is_empty() {
+                true => "remove it".to_owned(),
+                false => format!("use one of {}", arguments.join(", ")),
+            };
+            errors.at(name, format!("the handler has no argument named `{name}`: {fix}"));
+        }
     }
 }
 

@@ -32,6 +32,7 @@
 //! | choose a store | [`Idempotency::connect`], [`store`] |
 //! | commit the response with the handler's own writes | `Tx`, or `postgres` for another client than sqlx 0.9 |
 //! | resume an operation with several effects | [`Operation::step`], `Tx::step` |
+//! | finish an operation whose client never returns | `resume`, [`Resume`], [`Resumer`] |
 //! | call another service once | [`Operation`] |
 //! | set defaults, limits and the wire format | [`Builder`] |
 //! | find, settle or erase records | [`Idempotency::list`], [`RecordId`], [`Idempotency::erase`] |
@@ -78,7 +79,7 @@ pub use self::http::openapi::ApiDocs;
 pub use self::{
     backends::memory::MemoryStore,
     http::{
-        MaybeKeyPart, Principal, Treat,
+        MaybeKeyPart, Principal, Resume, Treat,
         attribute::typed_body::{BodyFormat, TypedBody},
         layer::{IdempotencyLayer, IdempotencyService},
         operator::Contents,
@@ -90,7 +91,7 @@ pub use self::{
     },
     service::{
         Builder, Erase, Erased, Filter, Idempotency, Listing, Operation, RecordId, RecordInfo,
-        Step, StepFailure, StepInfo, StepState,
+        Resumer, Step, StepFailure, StepInfo, StepState,
     },
 };
 #[cfg(feature = "encryption")]

@@ -2,11 +2,12 @@
 
 use proc_macro2::{Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
-use syn::{Ident, PatType, spanned::Spanned};
+use syn::{Ident, PatType, ext::IdentExt, spanned::Spanned};
 
 use super::{closure_body, hidden, hidden_at, lend, rebind, returning, setters};
 use crate::{
     annotated::Annotated,
+    bindings,
     closure::{Closure, Inline, Parameter},
     defer,
     options::{Options, Scope},
@@ -35,14 +36,108 @@ struct Expansion<'a> {
 
 impl Expansion<'_> {
     fn function(&self, handler: &Annotated) -> TokenStream {
-        let Self { options, arguments, call, runtime } = self;
         let Annotated { attributes, visibility, .. } = handler;
-        let signature =
-            signature::rewrite(&handler.signature, arguments, options.contract(), runtime);
-        let (last, _) = &arguments[arguments.len() - 1];
-        let (extraction, refusal) = (hidden("extraction"), hidden("refusal"));
-        let endpoint = self.endpoint(&handler.signature.ident);
+        let signature = signature::rewrite(&handler.signature, &self.arguments, self.options);
+        let statements = match self.options.extracted_again() {
+            None => self.plain(handler),
+            Some(_) => self.resumable(handler),
+        };
+        // With the user's own braces, an unused handler still warns as dead code.
+        let body = quote_spanned!(handler.body.span()=> { #statements });
+        quote!(#(#attributes)* #visibility #signature #body)
+    }
 
+    fn last(&self) -> &Ident {
+        &self.arguments[self.arguments.len() - 1].0
+    }
+
+    fn plain(&self, handler: &Annotated) -> TokenStream {
+        let (Self { call, runtime, .. }, last) = (self, self.last());
+        let (closures, future) = (self.closures(), self.handler_future(handler));
+        let mutable = (!closures.is_empty()).then(|| quote!(mut));
+        let extracted = self.extraction(self.endpoint(&handler.signature.ident));
+        quote! {
+            let (#mutable #call, #last) = #extracted;
+            #closures
+            #runtime::serve(#call, #future).await
+        }
+    }
+
+    /// Each argument is in a slot: filled for a client, and filled within the run for the resumer.
+    fn resumable(&self, handler: &Annotated) -> TokenStream {
+        let (Self { call, runtime, .. }, last) = (self, self.last());
+        let all = Vec::from_iter(self.arguments.iter().map(|(name, _)| name));
+        let keeps = Vec::from_iter((0..all.len()).map(|index| hidden(&format!("keep{index}"))));
+        let (early, early_keeps) = (&all[..all.len() - 1], &keeps[..all.len() - 1]);
+        let (last_keep, names) = (&keeps[all.len() - 1], self.saved_names());
+        let [endpoint, admitted, revival] = ["endpoint", "admitted", "revival"].map(hidden);
+        let built = self.endpoint(&handler.signature.ident);
+        let (extracted, closures) = (self.extraction(quote!(#endpoint)), self.closures());
+        let resumed = self.or_refuse(quote!(#runtime::Admitted::resumed(#last, #endpoint)));
+        let future = self.handler_future(handler);
+        quote! {
+            let #endpoint: &#runtime::Endpoint = #built;
+            let (#admitted, #(#all,)*) = match (#(#all,)*) {
+                (#(#runtime::Slot::Ready(#early, #early_keeps),)* #runtime::Arrival::Asked(#last),) => {
+                    let (mut #call, #last, #last_keep) = #extracted;
+                    #closures
+                    #(let #all = #keeps.save(&mut #call, #names, #all);)*
+                    (#runtime::Admitted::asked(#call), #(#all,)*)
+                }
+                (#(#all,)*) => {
+                    let (#admitted, #last) = #resumed;
+                    (#admitted, #(#all,)*)
+                }
+            };
+            #admitted.serve(move |mut #revival| async move {
+                #(let #all = #all.get(#names, &mut #revival).await?;)*
+                ::core::result::Result::Ok(#future.await)
+            })
+            .await
+        }
+    }
+
+    /// An argument is saved under the one name that it binds, or else under its type's. Stored
+    /// requests depend on this.
+    fn saved_names(&self) -> Vec<String> {
+        let mut names = Vec::<String>::new();
+        for (_, PatType { pat, ty, .. }) in &self.arguments {
+            let mut name = match &bindings::names(pat)[..] {
+                [binding] => binding.unraw().to_string().trim_start_matches('_').to_owned(),
+                _ => quote!(#ty).to_string().split_whitespace().collect(),
+            };
+            while names.contains(&name) {
+                name.push('+');
+            }
+            names.push(name);
+        }
+        names
+    }
+
+    /// Runs the last extractor.
+    fn extraction(&self, endpoint: TokenStream) -> TokenStream {
+        let (runtime, last, probed) = (&self.runtime, self.last(), hidden("probed"));
+        let extracted = self.or_refuse(quote!(#last.extract(#endpoint, #probed).await));
+        quote!({
+            let #probed = {
+                use #runtime::probe::*;
+                ((&&&#last.probe()).parsing(), (&&#last.probe()).absence())
+            };
+            #extracted
+        })
+    }
+
+    fn or_refuse(&self, result: TokenStream) -> TokenStream {
+        let (runtime, value, refusal) = (&self.runtime, hidden("value"), hidden("refusal"));
+        quote!(match #result {
+            ::core::result::Result::Ok(#value) => #value,
+            ::core::result::Result::Err(#refusal) => return #runtime::Answer::new(*#refusal),
+        })
+    }
+
+    /// Runs the closures for the key, the scopes and the fingerprint.
+    fn closures(&self) -> TokenStream {
+        let Self { options, call, .. } = self;
         let key = options
             .key
             .as_ref()
@@ -64,27 +159,9 @@ impl Expansion<'_> {
             .as_ref()
             .map(|c| self.step(quote!(stand_in), quote!(set_fingerprint_also), c));
         let keyed_steps = quote!(#scope #replay_scope #fingerprint #also);
-        let mutable = (key.is_some() || !keyed_steps.is_empty()).then(|| quote!(mut));
         let keyed_steps =
             (!keyed_steps.is_empty()).then(|| quote!(if #call.is_keyed() { #keyed_steps }));
-        let future = self.handler_future(handler);
-
-        let statements = quote! {
-            let #extraction = {
-                use #runtime::probe::*;
-                ((&&&#last.probe()).parsing(), (&&#last.probe()).absence())
-            };
-            let (#mutable #call, #last) = match #last.extract(#endpoint, #extraction).await {
-                ::core::result::Result::Ok(#extraction) => #extraction,
-                ::core::result::Result::Err(#refusal) => return #runtime::Reply::new(*#refusal),
-            };
-            #key
-            #keyed_steps
-            #runtime::serve(#call, #future).await
-        };
-        // With the user's own braces, an unused handler still warns as dead code.
-        let body = quote_spanned!(handler.body.span()=> { #statements });
-        quote!(#(#attributes)* #visibility #signature #body)
+        quote!(#key #keyed_steps)
     }
 
     /// The written options, built once.
@@ -103,6 +180,7 @@ impl Expansion<'_> {
         });
         let own_key = options.key.as_ref().map(|_| quote!(.with_own_key()));
         let own_fingerprint = options.fingerprint.as_ref().map(|_| quote!(.with_own_fingerprint()));
+        let saving = options.resume.as_ref().map(|_| quote!(.saving_requests()));
         let contract = options.contract();
         let declaration = format_ident!("__path_{}", handler, span = Span::call_site());
         quote!({
@@ -114,6 +192,7 @@ impl Expansion<'_> {
                     #(#store_status)*
                     #own_key
                     #own_fingerprint
+                    #saving
             });
             #runtime::register!(__IDEM_ENDPOINT, #contract, #declaration);
             &__IDEM_ENDPOINT
@@ -136,7 +215,7 @@ impl Expansion<'_> {
                 #runtime::#convert(#result)
             };
             if let ::core::result::Result::Err(#refusal) = #call.#setter(#converted) {
-                return #runtime::Reply::new(*#refusal);
+                return #runtime::Answer::new(*#refusal);
             }
         })
     }

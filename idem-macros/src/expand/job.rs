@@ -109,6 +109,7 @@ impl<'a> Expansion<'a> {
         let key = self.step(quote!(set_key), options.key.as_ref());
         let scope = self.step(quote!(set_scope), scope);
         let replay_scope = self.step(quote!(set_replay_scope), options.replay_scope.as_ref());
+        let resume = self.step(quote!(set_resume), options.value_to_save());
         let fingerprint = self.step(quote!(set_fingerprint), options.fingerprint.as_ref());
         let operation = options.operation.as_ref().map_or(quote!(_), Ident::to_token_stream);
         let take_operation = options.operation.as_ref().map(|_| quote!(#call.take_operation();));
@@ -124,7 +125,7 @@ impl<'a> Expansion<'a> {
             };
             #take_operation
             #key
-            if #call.is_keyed() { #scope #replay_scope #fingerprint }
+            if #call.is_keyed() { #scope #replay_scope #resume #fingerprint }
             let #runner = {
                 use #runtime::job::probe::*;
                 (&#call.probe()).runner()

@@ -13,6 +13,7 @@ use super::{
     caller::{self, Caller},
     key_header,
     provided::{Provided, StandIn},
+    resume::SavedRequest,
     route::Route,
 };
 use crate::{
@@ -21,7 +22,7 @@ use crate::{
         telemetry::{self, Outcome},
     },
     model::{
-        Error,
+        Error, SpentCause,
         fingerprint::{self, Canonical, Content, Exact},
         identity::{self, Key, KeyWriter, Scope, Target},
     },
@@ -53,6 +54,14 @@ pub struct Call {
     content: Content,
     exact: Option<Arc<Exact>>,
     also: Vec<Canonical>,
+    /// `None` unless the handler has `resume`.
+    kept: Option<Box<Kept>>,
+}
+
+/// What a resume needs, beside the head.
+struct Kept {
+    body: Bytes,
+    arguments: Result<Vec<(&'static str, Vec<u8>)>, Error>,
 }
 
 impl Call {
@@ -72,6 +81,7 @@ impl Call {
             content: Content::Unread,
             exact: None,
             also: Vec::new(),
+            kept: None,
         })
     }
 
@@ -105,6 +115,33 @@ impl Call {
 
     pub(crate) fn set_context(&mut self, context: Option<Arc<Context>>) {
         self.context = context;
+    }
+
+    /// The request is saved with its claim.
+    pub(super) fn keep_body(&mut self, body: Bytes) {
+        self.kept = Some(Box::new(Kept { body, arguments: Ok(Vec::new()) }));
+    }
+
+    /// `json` is given the limit.
+    pub(super) fn keep_argument(
+        &mut self,
+        name: &'static str,
+        json: impl FnOnce(usize) -> Result<Vec<u8>, SpentCause>,
+    ) {
+        let Some(kept) = &mut self.kept else { return };
+        match (&mut kept.arguments, json(self.service.engine.result_limit().in_bytes())) {
+            (Ok(arguments), Ok(json)) => arguments.push((name, json)),
+            (Err(_), _) => {}
+            (_, Err(SpentCause::TooLarge)) => {
+                kept.arguments = Err(self.service.too_large_to_save())
+            }
+            (_, Err(_)) => {
+                tracing::error!(argument = name, "an argument cannot be saved");
+                let fix =
+                    "an argument's `Resume::Saved` does not read back from JSON as the same value";
+                kept.arguments = Err(Error::NotConfigured { fix });
+            }
+        }
     }
 
     /// The request's head, for a closure.
@@ -189,7 +226,7 @@ impl Call {
     pub(super) fn attempts(&mut self) -> Result<(Box<Attempt>, Option<Box<Attempt>>), Error> {
         let content = std::mem::replace(&mut self.content, Content::Unread);
         let (scope, mut also) = (self.scope.take(), std::mem::take(&mut self.also));
-        let exact = self.exact.take();
+        let (exact, kept) = (self.exact.take(), self.kept.take());
         let key = self.key.as_ref().ok_or(Error::KeyMissing)?;
         let (head, options) = (self.head(), self.options());
         if let Some(for_all) = &self.service.http().fingerprint_also {
@@ -201,14 +238,19 @@ impl Call {
         };
         let target = if options.is_across_routes() { Target::AllRoutes } else { target(head) };
         let attempt = |key| {
-            Box::new(Attempt::new(
+            let mut attempt = Box::new(Attempt::new(
                 identity::storage_key(options.key_prefix(), &scope, target, key),
                 self.fingerprint_head(key, head, &also).fingerprint(&content, exact.as_deref()),
                 identity::replay_scope(key, self.replay_scope.as_ref(), &cookies),
                 self.service.policy(&self.options),
-            ))
+            ));
+            if let Some(Kept { body, arguments }) = kept.as_deref() {
+                let arguments = arguments.as_ref().map_err(Error::clone)?;
+                self.service.save(&mut attempt, SavedRequest::write(key, head, arguments, body))?;
+            }
+            Ok::<_, Error>(attempt)
         };
-        Ok((attempt(key), self.merged_key.as_ref().map(attempt)))
+        Ok((attempt(key)?, self.merged_key.as_ref().map(attempt).transpose()?))
     }
 }
 

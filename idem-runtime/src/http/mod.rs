@@ -18,6 +18,7 @@ mod record;
 mod relay;
 mod request_body;
 mod response_body;
+mod resume;
 mod route;
 mod serve;
 mod settings;
@@ -29,7 +30,9 @@ use self::{
     call::Call,
     provided::{Provided, Sealed},
 };
-pub use self::{caller::Principal, provided::MaybeKeyPart, treat::Treat};
+pub use self::{caller::Principal, provided::MaybeKeyPart, resume::Resume, treat::Treat};
+
+const MISDIRECTED: &str = "a resume has reached another handler than the one that saved it, or one without `resume`: give `routes` the whole router, with its full paths";
 
 /// A request extension: the request is on its way into an `#[idempotent]` handler.
 #[derive(Clone, Copy)]

@@ -10,6 +10,7 @@ use super::{call::Call, record::record, stored, treat};
 use crate::{
     engine::{
         self, Attempt, Context, Detach, Door, Engine, Recording, Standing, Start,
+        resumer::Summons,
         telemetry::{self, Outcome},
     },
     model::{Error, SpentCause, identity::Key, name::Kind},
@@ -42,6 +43,16 @@ impl Call {
                 handler
             }
         }
+    }
+
+    /// Runs the handler for the resumer, which has named its record.
+    pub(super) fn resume<E: Send + 'static>(
+        self: Box<Self>,
+        summons: Summons,
+        handler: Handler<E>,
+    ) -> Handler<E> {
+        let policy = self.service.policy(&self.options);
+        Box::pin(engine::resume(HttpDoor(self, PhantomData), summons, policy, handler))
     }
 
     /// The first release took merged lines for a key of their own. What it stored there holds.

@@ -14,6 +14,7 @@ pub struct Endpoint {
     pub(crate) options: Arc<Options>,
     pub(crate) has_own_key: bool,
     pub(crate) has_own_fingerprint: bool,
+    pub(crate) saves_requests: bool,
 }
 
 impl Endpoint {
@@ -32,5 +33,10 @@ impl Endpoint {
     /// A closure stands for the body, so it is not buffered.
     pub fn with_own_fingerprint(self) -> Self {
         Self { has_own_fingerprint: true, ..self }
+    }
+
+    /// It has `resume`.
+    pub fn saving_requests(self) -> Self {
+        Self { saves_requests: true, ..self }
     }
 }

@@ -1,5 +1,6 @@
 //! The code that `#[idempotent]` generates for a handler calls this module. None of it is API.
 
+mod answer;
 mod arguments;
 mod endpoint;
 mod extract;
@@ -8,19 +9,23 @@ pub mod probe;
 #[macro_use]
 #[doc(hidden)]
 pub mod registry;
+mod resuming;
 pub(crate) mod typed_body;
 
-use std::{convert::Infallible, marker::PhantomData};
+use std::convert::Infallible;
 
 pub use axum::http::HeaderName;
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use futures_util::FutureExt;
 pub use idem_macros::idempotent_last;
 
 pub use self::{
+    answer::Answer,
     arguments::{First, Last, NoArguments},
     endpoint::{Endpoint, LazyEndpoint},
+    resuming::{Admitted, Arrival, Early, Late, Slot},
 };
+pub use super::resume::argument::{ByType, Extracted};
 use super::{Call, MaybeKeyPart, Provided, Sealed, provided::StandIn};
 pub use crate::model::fingerprint::serialized::Fingerprintable;
 
@@ -34,30 +39,14 @@ macro_rules! __idem_register {
 
 pub use __idem_register as register;
 
-/// A handler's response. It remembers the written return type, for OpenAPI generators.
-pub struct Reply<R>(Response, PhantomData<fn() -> R>);
-
-impl<R> Reply<R> {
-    /// A response that did not come from the handler.
-    pub fn new(response: Response) -> Self {
-        Self(response, PhantomData)
-    }
-}
-
-impl<R> IntoResponse for Reply<R> {
-    fn into_response(self) -> Response {
-        self.0
-    }
-}
-
 /// Runs the handler, replays or refuses.
-pub fn serve<F>(call: Box<Call>, handler: F) -> impl Future<Output = Reply<F::Output>> + Send
+pub fn serve<F>(call: Box<Call>, handler: F) -> impl Future<Output = Answer<F::Output>> + Send
 where
     F: Future<Output: IntoResponse> + Send + 'static,
 {
     // Combinators, since each `async` block would hold a second copy of the handler's future.
     let handler = handler.map(|output| Ok::<_, Infallible>(output.into_response()));
-    call.serve(Box::pin(handler)).map(|Ok(response)| Reply(response, PhantomData))
+    call.serve(Box::pin(handler)).map(|Ok(response)| Answer::new(response))
 }
 
 /// Converts the value of a `scope`, `replay_scope` or `key` closure.

@@ -12,7 +12,10 @@ use super::{
     coverage::{Handler, Place, operations},
     operation::{self, Contract},
 };
-use crate::http::attribute::{First, Last, NoArguments, Reply, registry::Registration};
+use crate::http::{
+    attribute::{Answer, Early, First, Last, Late, NoArguments, registry::Registration},
+    resume::argument::Resumable,
+};
 
 /// The extension by which an annotated handler's operation is found in the finished document.
 const MARK: &str = "x-idempotent";
@@ -78,25 +81,30 @@ impl Contract<'_> {
 
 type EarlyResponses = Vec<(Option<u16>, Response)>;
 
-impl<T: OperationInput> OperationInput for First<T> {
-    fn operation_input(context: &mut GenContext, operation: &mut Operation) {
-        T::operation_input(context, operation);
-    }
+/// A wrapper is described as the argument within it. The last one also marks its operation.
+macro_rules! transparent {
+    ($([$($generics:tt)*] $wrapper:ty $(, $contract:ident)?;)*) => {$(
+        impl<$($generics)*> OperationInput for $wrapper {
+            fn operation_input(context: &mut GenContext, operation: &mut Operation) {
+                T::operation_input(context, operation);
+                $(operation.extensions.insert(MARK.to_owned(), mark($contract));)?
+            }
 
-    fn inferred_early_responses(context: &mut GenContext, to: &mut Operation) -> EarlyResponses {
-        T::inferred_early_responses(context, to)
-    }
+            fn inferred_early_responses(
+                context: &mut GenContext,
+                operation: &mut Operation,
+            ) -> EarlyResponses {
+                T::inferred_early_responses(context, operation)
+            }
+        }
+    )*};
 }
 
-impl<T: OperationInput, const CONTRACT: u64> OperationInput for Last<T, CONTRACT> {
-    fn operation_input(context: &mut GenContext, operation: &mut Operation) {
-        T::operation_input(context, operation);
-        operation.extensions.insert(MARK.to_owned(), mark(CONTRACT));
-    }
-
-    fn inferred_early_responses(context: &mut GenContext, to: &mut Operation) -> EarlyResponses {
-        T::inferred_early_responses(context, to)
-    }
+transparent! {
+    [T: OperationInput] First<T>;
+    [T: OperationInput, const C: u64] Last<T, C>, C;
+    [T: OperationInput + Resumable<How>, How] Early<T, How>;
+    [T: OperationInput + Resumable<How>, How, const C: u64] Late<T, How, C>, C;
 }
 
 impl OperationInput for NoArguments {}
@@ -106,7 +114,7 @@ impl OperationInput for crate::service::Operation {}
 #[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]
 impl<DB: crate::backends::tx_database::TxSource> OperationInput for crate::service::Tx<DB> {}
 
-impl<R: OperationOutput> OperationOutput for Reply<R> {
+impl<R: OperationOutput> OperationOutput for Answer<R> {
     type Inner = R::Inner;
 
     fn operation_response(context: &mut GenContext, operation: &mut Operation) -> Option<Response> {

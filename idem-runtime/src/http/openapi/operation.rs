@@ -98,7 +98,8 @@ impl Contract<'_> {
     fn errors(&self) -> impl Iterator<Item = Error> {
         let failure = StoreError::new("an example");
         let missing = self.effective().is_required().then_some(Error::KeyMissing);
-        missing.into_iter().chain([
+        let too_large = self.endpoint.saves_requests.then(|| self.idem.0.too_large_to_save());
+        missing.into_iter().chain(too_large).chain([
             Error::KeyReused,
             Error::KeyInvalid { reason: "is malformed" },
             Error::InProgress,

@@ -113,6 +113,7 @@ impl Error {
             | Self::Interrupted(_)
             | Self::TimedOut
             | Self::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
+            Self::TooLargeToSave { .. } => StatusCode::PAYLOAD_TOO_LARGE,
             Self::NotConfigured { .. } | Self::ScopeUnknown | Self::ScopeAmbiguous { .. } => {
                 StatusCode::INTERNAL_SERVER_ERROR
             }

@@ -1,0 +1,86 @@
+//! What is saved of a request. `docs/formats.md` describes it.
+
+use axum::{
+    extract::OriginalUri,
+    http::{
+        HeaderMap, HeaderName, HeaderValue, Method, Uri,
+        header::{CONTENT_TYPE, HOST},
+        request::Parts,
+    },
+};
+use bytes::Bytes;
+
+use crate::{
+    model::identity::Key,
+    store::TxSettings,
+    support::binary::{Reader, Sink},
+};
+
+/// Any other could hold a credential.
+const HEADERS: [HeaderName; 2] = [HOST, CONTENT_TYPE];
+
+pub(in crate::http) struct SavedRequest {
+    pub(in crate::http) key: Key,
+    pub(in crate::http) method: Method,
+    pub(in crate::http) uri: Uri,
+    pub(in crate::http) headers: HeaderMap,
+    pub(in crate::http) settings: TxSettings,
+    /// Each restored argument's name and JSON.
+    pub(in crate::http) arguments: Vec<(Bytes, Bytes)>,
+    pub(in crate::http) body: Bytes,
+}
+
+impl SavedRequest {
+    pub(in crate::http) fn write(
+        key: &Key,
+        head: &Parts,
+        arguments: &[(&str, Vec<u8>)],
+        body: &[u8],
+    ) -> Bytes {
+        let mut out = Vec::with_capacity(256 + body.len());
+        let uri = head.extensions.get::<OriginalUri>().map_or(&head.uri, |original| &original.0);
+        out.field(key.encoded());
+        out.field(head.method.as_str().as_bytes());
+        out.field(uri.to_string().as_bytes());
+        for name in HEADERS {
+            out.field(head.headers.get(name).map_or(&[], HeaderValue::as_bytes));
+        }
+        let settings = head.extensions.get::<TxSettings>().map_or(&[][..], |settings| &settings.0);
+        write_pairs(&mut out, settings.iter().map(|(name, value)| (&**name, value.as_bytes())));
+        write_pairs(&mut out, arguments.iter().map(|(name, json)| (*name, &json[..])));
+        out.raw(body);
+        out.into()
+    }
+
+    pub(in crate::http) fn read(bytes: &Bytes) -> Option<Self> {
+        let mut reader = Reader(bytes);
+        let key = Key::stored(reader.field()?);
+        let method = Method::from_bytes(reader.field()?).ok()?;
+        let (uri, mut headers) = (Uri::try_from(reader.field()?).ok()?, HeaderMap::new());
+        for name in HEADERS {
+            if let value @ [_, ..] = reader.field()? {
+                headers.insert(name, HeaderValue::from_bytes(value).ok()?);
+            }
+        }
+        let text = |bytes: Bytes| String::from_utf8(bytes.into()).ok();
+        let settings = read_pairs(&mut reader, bytes)?.into_iter();
+        let settings = settings.map(|(name, value)| Some((text(name)?.into(), text(value)?)));
+        let settings = TxSettings(settings.collect::<Option<_>>()?);
+        let arguments = read_pairs(&mut reader, bytes)?;
+        let body = bytes.slice_ref(reader.0);
+        Some(Self { key, method, uri, headers, settings, arguments, body })
+    }
+}
+
+fn write_pairs<'a>(out: &mut Vec<u8>, pairs: impl ExactSizeIterator<Item = (&'a str, &'a [u8])>) {
+    out.number(pairs.len() as u64);
+    for (name, value) in pairs {
+        out.field(name.as_bytes());
+        out.field(value);
+    }
+}
+
+fn read_pairs(reader: &mut Reader<'_>, whole: &Bytes) -> Option<Vec<(Bytes, Bytes)>> {
+    let count = reader.number()?;
+    (0..count).map(|_| Some((reader.shared_field(whole)?, reader.shared_field(whole)?))).collect()
+}
