@@ -94,7 +94,9 @@ async fn relay(
         }
         let place = match name {
             "EVAL" | "EVALSHA" => hash(&words[3]) % servers.len(),
-            "GET" | "GETRANGE" | "SET" => hash(&words[1]) % servers.len(),
+            "GET" | "GETRANGE" | "SET" | "ZADD" | "ZREM" | "ZRANGEBYSCORE" => {
+                hash(&words[1]) % servers.len()
+            }
             _ => 0,
         };
         stalls.wait_for(|stalls| !stalls(&command)).await.ok()?;

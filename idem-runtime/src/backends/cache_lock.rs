@@ -356,7 +356,11 @@ impl<C: Cache, L: Lock> Store for CacheLockStore<C, L> {
             return Ok(false);
         }
         self.cache.set(&names.step(place), data, FOREVER).await?;
-        self.is_held(&names, owner).await
+        match self.look(&names, RecordState::Leased).await? {
+            Some(record) if record.state != RecordState::Completed => Ok(record.owner == owner),
+            // The operation ended meanwhile, and nothing else would remove this step.
+            _ => self.cache.remove(&names.step(place)).await.map(|()| false),
+        }
     }
 
     async fn read_steps(

@@ -17,13 +17,28 @@ pub(super) const LARGE: usize = 32 << 10;
 
 type Read = Arc<OnceCell<Option<Record>>>;
 
-/// Lets everyone who waits for the same large result share one read, and one copy in memory.
+/// Lets everyone who waits for the same large record share one read, and one copy in memory.
 #[derive(Default)]
 pub(super) struct LargeReads(Mutex<HashMap<(StorageKey, OwnerToken), Read>>);
 
 impl LargeReads {
-    /// Reads the record that was just seen completed by `owner`. Such a record never changes, so
-    /// a read that began earlier is as good as a new one.
+    /// Reads the record that was just seen as `owner`'s, in `state`. `None` if it has changed since.
+    #[cfg(any(feature = "redis-base", feature = "sqlite-base"))]
+    pub(super) async fn read_seen(
+        &self,
+        key: &StorageKey,
+        owner: OwnerToken,
+        state: crate::store::RecordState,
+        fetch: impl Future<Output = Result<Option<Record>, StoreError>>,
+    ) -> Result<Option<Record>, StoreError> {
+        let is_completed = |state| state == crate::store::RecordState::Completed;
+        let is_same =
+            |read: &Record| read.owner == owner && is_completed(read.state) == is_completed(state);
+        Ok(self.read(key, owner, fetch).await?.filter(is_same).map(|read| Record { state, ..read }))
+    }
+
+    /// Reads the record that was just seen as `owner`'s. Only its completion changes its data, so
+    /// a read that began earlier is otherwise as good as a new one.
     pub(super) async fn read(
         &self,
         key: &StorageKey,

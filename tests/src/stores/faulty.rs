@@ -24,6 +24,7 @@ pub enum Call {
     Replace,
     AppendStep,
     ReadSteps,
+    TakeDue,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -206,6 +207,16 @@ impl Store for Faulty {
         range: StepRange,
     ) -> Result<Option<Vec<Bytes>>, StoreError> {
         send!(self, ReadSteps, read_steps(key, owner, range))
+    }
+
+    async fn take_due(
+        &self,
+        queue: u32,
+        limit: usize,
+        hold: Duration,
+    ) -> Result<Vec<StorageKey>, StoreError> {
+        self.send(Call::TakeDue, |store| async move { store.take_due(queue, limit, hold).await })
+            .await
     }
 
     fn wrapped(&self) -> Option<AnyStore> {

@@ -35,11 +35,17 @@ pub enum Flaw {
     TakeoverLosesSteps,
     FreeKeepsSteps,
     StepsEndEarly,
+    DueIgnoresLease,
+    DueIgnoresQueue,
+    DueIgnoresTime,
+    DueIsNotHeld,
+    LatestDueFirst,
+    StaysDue,
 }
 
 #[derive(Clone, Default)]
 pub struct ModelStore {
-    rows: Arc<Mutex<HashMap<String, Row>>>,
+    rows: Arc<Mutex<HashMap<StorageKey, Row>>>,
     flaw: Option<Flaw>,
 }
 
@@ -51,6 +57,8 @@ struct Row {
     lease_end: Option<Instant>,
     expiry: Instant,
     steps: BTreeMap<u32, Bytes>,
+    /// Its queue, and the time.
+    due: Option<(u32, Instant)>,
 }
 
 impl Row {
@@ -62,11 +70,19 @@ impl Row {
             lease_end: Some(lease_end),
             expiry: lease_end + claim.ttl,
             steps: BTreeMap::new(),
+            due: claim.due.map(|due| (due.queue, Instant::now() + due.after)),
         }
     }
 
     fn completed(owner: OwnerToken, data: Bytes, ttl: Duration) -> Self {
-        Self { owner, data, lease_end: None, expiry: Instant::now() + ttl, steps: BTreeMap::new() }
+        Self {
+            owner,
+            data,
+            lease_end: None,
+            expiry: Instant::now() + ttl,
+            steps: BTreeMap::new(),
+            due: None,
+        }
     }
 
     fn state(&self) -> RecordState {
@@ -92,7 +108,7 @@ impl ModelStore {
         let whole = |row: &Row| {
             [&row.data].into_iter().chain(row.steps.values()).flatten().copied().collect()
         };
-        self.rows.lock().unwrap().iter().map(|(key, row)| (key.clone(), whole(row))).collect()
+        self.rows.lock().unwrap().iter().map(|(key, row)| (key.to_string(), whole(row))).collect()
     }
 
     pub fn replace_all_data(&self, data: &Bytes) {
@@ -113,11 +129,10 @@ impl ModelStore {
         step: impl FnOnce(&mut Option<Row>) -> T,
     ) -> Result<T, StoreError> {
         let mut rows = self.rows.lock().unwrap();
-        let mut row = rows
-            .remove(&key.to_string())
-            .filter(|row| row.expiry > Instant::now() || self.has(Flaw::NoExpiry));
+        let mut row =
+            rows.remove(key).filter(|row| row.expiry > Instant::now() || self.has(Flaw::NoExpiry));
         let result = step(&mut row);
-        rows.extend(row.map(|row| (key.to_string(), row)));
+        rows.extend(row.map(|row| (key.clone(), row)));
         Ok(result)
     }
 
@@ -127,7 +142,9 @@ impl ModelStore {
             _ => !self.has(Flaw::TakeoverLosesSteps),
         };
         let steps = if keeps_steps { std::mem::take(&mut row.steps) } else { BTreeMap::new() };
-        *row = Row { steps, ..Row::claimed(claim) };
+        let claimed = Row::claimed(claim);
+        let due = claimed.due.or(row.due.filter(|_| self.has(Flaw::StaysDue)));
+        *row = Row { steps, due, ..claimed };
     }
 
     fn owns(&self, row: &Row, owner: OwnerToken, unless: Flaw) -> bool {
@@ -230,6 +247,35 @@ impl Store for ModelStore {
             }
             row.owner == claim.owner
         })
+    }
+
+    async fn take_due(
+        &self,
+        queue: u32,
+        limit: usize,
+        hold: Duration,
+    ) -> Result<Vec<StorageKey>, StoreError> {
+        let (mut rows, now) = (self.rows.lock().unwrap(), Instant::now());
+        let due_since = |row: &Row| {
+            let (own_queue, time) = row.due.filter(|_| row.expiry > now)?;
+            let since = match self.flaw {
+                Some(Flaw::DueIgnoresLease) => time,
+                Some(Flaw::DueIgnoresTime) => row.lease_end?,
+                _ => time.max(row.lease_end?),
+            };
+            (since <= now && (own_queue == queue || self.has(Flaw::DueIgnoresQueue)))
+                .then_some(since)
+        };
+        let mut due = Vec::from_iter(rows.iter_mut().filter(|(_, row)| due_since(row).is_some()));
+        due.sort_by_cached_key(|(key, row)| (due_since(row), key.to_string()));
+        if self.has(Flaw::LatestDueFirst) {
+            due.reverse();
+        }
+        due.truncate(limit);
+        for (_, row) in due.iter_mut().filter(|_| !self.has(Flaw::DueIsNotHeld)) {
+            row.due = Some((queue, now + hold));
+        }
+        Ok(due.into_iter().map(|(key, _)| key.clone()).collect())
     }
 
     fn keeps_steps(&self) -> bool {

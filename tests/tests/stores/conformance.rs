@@ -65,6 +65,14 @@ async fn each_flaw_fails_the_check_that_is_meant_for_it() {
         (Flaw::TakeoverLosesSteps, "steps_go_to_the_next_holder"),
         (Flaw::FreeKeepsSteps, "steps_go_to_the_next_holder"),
         (Flaw::StepsEndEarly, "steps_are_kept_whole_and_in_order"),
+        (Flaw::DueIgnoresLease, "a_record_is_due_when_its_last_lease_ends"),
+        (Flaw::DueIgnoresLease, "records_that_are_not_due_hide_none"),
+        (Flaw::DueIgnoresQueue, "queues_are_apart"),
+        (Flaw::DueIgnoresTime, "the_longest_due_come_first"),
+        (Flaw::DueIsNotHeld, "a_named_record_is_held"),
+        (Flaw::DueIsNotHeld, "askers_race_to_one_winner"),
+        (Flaw::LatestDueFirst, "the_longest_due_come_first"),
+        (Flaw::StaysDue, "records_that_are_not_due_hide_none"),
     ];
     for (flaw, expected) in flaws {
         let failures = check(ModelStore::with_flaw(flaw)).await.unwrap_err().to_string();

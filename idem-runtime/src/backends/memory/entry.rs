@@ -63,10 +63,9 @@ impl Entry {
         Self::new(key, owner, Tick::NEVER, data, expires)
     }
 
-    pub(super) fn renewed(&self, lease_end: Tick, ttl: Duration) -> Self {
-        let mut packed = self.packed.clone();
-        packed[LEASE_END_AT..SCOPE_AT].copy_from_slice(&lease_end.0.to_ne_bytes());
-        Self { expires: lease_end.plus(ttl), packed }
+    pub(super) fn renew(&mut self, lease_end: Tick, ttl: Duration) {
+        self.packed[LEASE_END_AT..SCOPE_AT].copy_from_slice(&lease_end.0.to_ne_bytes());
+        self.expires = lease_end.plus(ttl);
     }
 
     fn prefix_and_data(&self) -> (&[u8], &[u8]) {
@@ -106,7 +105,7 @@ impl Entry {
         OwnerToken::from_bytes(self.part(OWNER_AT))
     }
 
-    fn lease_end(&self) -> Tick {
+    pub(super) fn lease_end(&self) -> Tick {
         Tick(u64::from_ne_bytes(self.part(LEASE_END_AT)))
     }
 

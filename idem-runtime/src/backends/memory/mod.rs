@@ -1,6 +1,7 @@
 //! The store inside the process.
 
 mod entry;
+mod schedule;
 mod shard;
 
 use std::{
@@ -90,7 +91,7 @@ impl MemoryStore {
             let entry = Entry::claimed(claim, now);
             (self.bytes_used() + entry.size() <= self.0.byte_limit).then(|| {
                 shard.remove_steps(&claim.key.identity);
-                shard.hand_to(claim, entry);
+                shard.hand_to(claim, entry, now);
                 Claimed::Won
             })
         })
@@ -156,7 +157,7 @@ impl Store for MemoryStore {
             let is_free =
                 shard.state_for(&claim.key, previous, now) == Some(RecordState::LeaseEnded);
             if is_free {
-                shard.hand_to(claim, Entry::claimed(claim, now));
+                shard.hand_to(claim, Entry::claimed(claim, now), now);
             }
             is_free
         }))
@@ -170,9 +171,11 @@ impl Store for MemoryStore {
         ttl: Duration,
     ) -> Result<bool, StoreError> {
         Ok(self.update(key, |shard, now| {
-            let held = shard.live(key, now).filter(|entry| entry.is_held_by(owner));
-            let renewed = held.map(|entry| entry.renewed(now.plus(lease), ttl));
-            renewed.map(|entry| shard.put(entry)).is_some()
+            let is_held = shard.live(key, now).is_some_and(|entry| entry.is_held_by(owner));
+            if is_held {
+                shard.renew(key.identity, now.plus(lease), ttl);
+            }
+            is_held
         }))
     }
 
@@ -243,10 +246,28 @@ impl Store for MemoryStore {
     async fn replace(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
         Ok(self.update(&claim.key, |shard, now| {
             if shard.live(&claim.key, now).is_some_and(|entry| entry.is_held_by(previous)) {
-                shard.hand_to(claim, Entry::claimed(claim, now));
+                shard.hand_to(claim, Entry::claimed(claim, now), now);
             }
             shard.state_for(&claim.key, claim.owner, now).is_some()
         }))
+    }
+
+    async fn take_due(
+        &self,
+        queue: u32,
+        limit: usize,
+        hold: Duration,
+    ) -> Result<Vec<StorageKey>, StoreError> {
+        let (asked_at, mut due) = (self.0.alarm.now(), Vec::new());
+        for shard in &self.0.shards {
+            due.extend(lock(shard).due(queue, asked_at).take(limit));
+        }
+        due.sort_unstable_by_key(|(since, key)| (*since, key.identity));
+        // Another asker may have come between.
+        let is_taken = |(since, key): &(Tick, StorageKey)| {
+            self.update(key, |shard, now| shard.hold(key, *since, now.plus(hold)))
+        };
+        Ok(due.into_iter().filter(is_taken).take(limit).map(|(_, key)| key).collect())
     }
 
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {

@@ -1,14 +1,20 @@
 //! The records behind one lock.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use hashbrown::HashTable;
 
-use super::entry::Entry;
+use super::{
+    entry::Entry,
+    schedule::{Schedule, Slot},
+};
 use crate::{
     model::RunState,
-    store::{Claim, Listed, OwnerToken, Query, RecordState, StepRange, StorageKey},
+    store::{Claim, Due, Listed, OwnerToken, Query, RecordState, StepRange, StorageKey},
     support::{alarm::Tick, binary::Digest},
 };
 
@@ -16,6 +22,7 @@ pub(super) struct Shard {
     entries: HashTable<Entry>,
     /// The identities of the entries whose operations have yet to end.
     open: HashSet<Digest>,
+    schedule: Schedule,
     steps: HashMap<Digest, BTreeMap<u32, Bytes>>,
     bytes: usize,
     /// No entry expires before this.
@@ -28,6 +35,7 @@ impl Shard {
         Self {
             entries: HashTable::new(),
             open: HashSet::new(),
+            schedule: Schedule::default(),
             steps: HashMap::new(),
             bytes: 0,
             next_expiry: Tick::NEVER,
@@ -101,18 +109,47 @@ impl Shard {
     }
 
     /// Puts the entry that was made from `claim`.
-    pub(super) fn hand_to(&mut self, claim: &Claim, entry: Entry) {
+    pub(super) fn hand_to(&mut self, claim: &Claim, entry: Entry, now: Tick) {
+        let (identity, lease_end) = (claim.key.identity, entry.lease_end());
         match claim.state {
-            RunState::Free => self.close(&claim.key.identity),
-            state if state.is_open() => _ = self.open.insert(claim.key.identity),
-            _ => _ = self.open.remove(&claim.key.identity),
+            RunState::Free => self.close(&identity),
+            state if state.is_open() => _ = self.open.insert(identity),
+            _ => _ = self.open.remove(&identity),
+        }
+        match claim.due {
+            Some(Due { queue, after }) => {
+                self.schedule
+                    .insert(identity, Slot { queue, not_before: now.plus(after), lease_end });
+            }
+            None => _ = self.schedule.remove(&identity),
         }
         self.put(entry);
+    }
+
+    pub(super) fn renew(&mut self, identity: Digest, lease_end: Tick, ttl: Duration) {
+        let is_it = |entry: &Entry| entry.identity() == identity;
+        if let Some(entry) = self.entries.find_mut(hash(self.seed, &identity), is_it) {
+            entry.renew(lease_end, ttl);
+            self.next_expiry = self.next_expiry.min(entry.expires);
+            self.schedule.follow_lease(identity, lease_end);
+        }
+    }
+
+    /// The records that are due, and since when, the earliest first.
+    pub(super) fn due(&self, queue: u32, now: Tick) -> impl Iterator<Item = (Tick, StorageKey)> {
+        self.schedule.due(queue, now).filter_map(move |(since, identity)| {
+            Some((since, self.find(&identity).filter(|entry| entry.expires > now)?.key()))
+        })
+    }
+
+    pub(super) fn hold(&mut self, key: &StorageKey, since: Tick, until: Tick) -> bool {
+        self.schedule.hold(key.identity, since, until)
     }
 
     /// The operation has ended.
     pub(super) fn close(&mut self, identity: &Digest) {
         self.open.remove(identity);
+        self.schedule.remove(identity);
         self.remove_steps(identity);
     }
 

@@ -12,7 +12,7 @@ use redis::Value;
 use super::{
     RedisStore,
     listing::READS_AT_ONCE,
-    script::{Action, IndexAction, Target},
+    script::{Action, SetAction, Target},
 };
 use crate::{
     store::{Claim, Listed, OwnerToken, Page, Query, StorageKey, StoreError},
@@ -25,11 +25,11 @@ const STALE_AFTER: Duration = Duration::from_mins(10);
 const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const CURSOR: &str = "index:";
 
-fn member(key: &StorageKey, owner: OwnerToken) -> String {
+pub(super) fn member(key: &StorageKey, owner: OwnerToken) -> String {
     format!("{key} {owner}")
 }
 
-fn holding(member: &str) -> Option<(StorageKey, OwnerToken)> {
+pub(super) fn holding(member: &str) -> Option<(StorageKey, OwnerToken)> {
     let (key, owner) = member.split_once(' ')?;
     Some((key.parse().ok()?, OwnerToken::from_bytes(from_hex(owner)?)))
 }
@@ -39,17 +39,23 @@ fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
 }
 
+/// Whether the server refused a write for want of memory, and so has not made it.
+pub(super) fn is_full(error: &StoreError) -> bool {
+    error.to_string().contains("maxmemory")
+}
+
 impl RedisStore {
-    async fn on_index(&self, action: IndexAction) -> Result<Value, StoreError> {
-        let reply = self.send_to(Target::Index, Action::Index(action)).await;
-        reply.map_err(|error| StoreError::context("the index of unfinished operations", error))
+    pub(super) async fn on_set(&self, set: Target, action: SetAction) -> Result<Value, StoreError> {
+        let reply = self.send_to(set.clone(), Action::OnSet(action)).await;
+        reply.map_err(|error| StoreError::context(format!("cannot use the index `{set}`"), error))
     }
 
     async fn add_member(&self, score: u64, member: String) -> Result<(), StoreError> {
-        match self.on_index(IndexAction::Add { score, member: member.clone() }).await {
-            Err(error) if error.to_string().contains("maxmemory") => {
-                self.on_index(IndexAction::AddEvenIfFull { score, member }).await.map(drop)
-            }
+        match self.on_set(Target::Index, SetAction::Add { score, member: member.clone() }).await {
+            Err(error) if is_full(&error) => self
+                .on_set(Target::Index, SetAction::AddEvenIfFull { score, member })
+                .await
+                .map(drop),
             added => added.map(drop),
         }
     }
@@ -64,19 +70,22 @@ impl RedisStore {
     /// For a record that expires by itself, so that nothing is lost if the index lacks it.
     pub(super) fn index_later(&self, claim: &Claim) {
         if claim.state.is_open() {
-            self.later(IndexAction::Add { score: now(), member: member(&claim.key, claim.owner) });
+            self.later(
+                Target::Index,
+                SetAction::Add { score: now(), member: member(&claim.key, claim.owner) },
+            );
         }
     }
 
     pub(super) fn unindex_later(&self, key: &StorageKey, owner: OwnerToken) {
-        self.later(IndexAction::Remove(member(key, owner)));
+        self.later(Target::Index, SetAction::Remove(member(key, owner)));
     }
 
-    fn later(&self, action: IndexAction) {
+    pub(super) fn later(&self, set: Target, action: SetAction) {
         let store = self.clone();
         task::spawn(async move {
             if let Ok(Err(error)) =
-                tokio::time::timeout(BACKGROUND_TIMEOUT, store.on_index(action)).await
+                tokio::time::timeout(BACKGROUND_TIMEOUT, store.on_set(set, action)).await
             {
                 tracing::debug!(%error, "cannot update the index");
             }
@@ -103,9 +112,10 @@ impl RedisStore {
         from: Option<&str>,
     ) -> Result<Option<Page>, StoreError> {
         let count = query.limit.max(2);
-        let read = IndexAction::Read { from: from.unwrap_or("0").to_owned(), count };
+        let read = SetAction::Read { from: from.unwrap_or("0").to_owned(), count };
         let mut members: Vec<(String, f64)> =
-            redis::from_redis_value(self.on_index(read).await?).map_err(StoreError::new)?;
+            redis::from_redis_value(self.on_set(Target::Index, read).await?)
+                .map_err(StoreError::new)?;
         if from.is_none() && members.first().is_none_or(|(first, _)| first != IS_WHOLE) {
             return Ok(None);
         }
@@ -118,7 +128,7 @@ impl RedisStore {
             let Some((key, owner)) = holding(&member) else { return Ok(None) };
             let listed = self.peek(key, true).await?.filter(|listed| listed.record.owner == owner);
             if listed.is_none() && score as u64 + (STALE_AFTER.as_micros() as u64) < now() {
-                self.later(IndexAction::Remove(member));
+                self.later(Target::Index, SetAction::Remove(member));
             }
             Ok::<_, StoreError>(listed)
         };

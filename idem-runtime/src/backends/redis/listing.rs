@@ -6,7 +6,7 @@ use redis::RedisResult;
 use super::{
     RedisStore, Way, index,
     primaries::{Primaries, Primary},
-    script::{self, Action},
+    script::{Action, Peeked},
 };
 use crate::{
     backends::listing::key_pattern,
@@ -124,8 +124,8 @@ impl RedisStore {
         key: StorageKey,
         only_in_progress: bool,
     ) -> Result<Option<Listed>, StoreError> {
-        let reply = self.send(&key, Action::Peek { only_in_progress }).await?;
-        Ok(script::peeked(reply).map(|(record, expires_in)| Listed::new(key, record, expires_in)))
+        let peeked = Peeked::read(self.send(&key, Action::Peek { only_in_progress }).await?);
+        Ok(peeked.map(|peeked| Listed::new(key, peeked.record, peeked.expires_in)))
     }
 }
 

@@ -9,6 +9,7 @@ mod inspection;
 mod link;
 mod listing;
 mod primaries;
+mod queue;
 mod quick_claim;
 mod router;
 mod script;
@@ -182,36 +183,56 @@ impl RedisStore {
     }
 
     async fn does(&self, key: &StorageKey, action: Action) -> Result<bool, StoreError> {
-        Ok(matches!(self.call(key, action).await?, ScriptReply::Done))
+        Ok(self.call(key, action).await?.is_done())
     }
 
-    /// `None` if the result that `owner` stored has gone since it was seen.
+    /// `None` if the record has changed since it was seen.
     async fn get_large(
         &self,
         key: &StorageKey,
         owner: OwnerToken,
+        state: RecordState,
     ) -> Result<Option<Record>, StoreError> {
-        let fetch = async {
-            let ScriptReply::Found(record) = self.call(key, Action::GetLarge).await? else {
-                return Ok(None);
-            };
-            Ok((record.owner == owner && record.state == RecordState::Completed).then_some(record))
+        let action = match state {
+            RecordState::Completed => Action::GetLargeResult,
+            _ => Action::GetLargeClaim,
         };
-        self.0.large_reads.read(key, owner, fetch).await
+        let fetch = async {
+            let ScriptReply::Found(record) = self.call(key, action).await? else { return Ok(None) };
+            Ok(Some(record))
+        };
+        self.0.large_reads.read_seen(key, owner, state, fetch).await
     }
 
     /// Makes a change that ends `owner`'s hold on an open record, if it goes through.
-    async fn ends(
+    async fn end(
         &self,
         key: &StorageKey,
         owner: OwnerToken,
         action: Action,
-    ) -> Result<bool, StoreError> {
-        let is_done = self.does(key, action).await?;
-        if is_done {
+    ) -> Result<ScriptReply, StoreError> {
+        let reply = self.call(key, action).await?;
+        if reply.is_done() {
             self.unindex_later(key, owner);
         }
-        Ok(is_done)
+        if let ScriptReply::LeftQueue(queue) = reply {
+            self.dequeue_later(queue, key, owner);
+        }
+        Ok(reply)
+    }
+
+    /// Adds what must be there before `claim` is written.
+    async fn announce(&self, claim: &Claim) -> Result<(), StoreError> {
+        let (indexed, queued) = join(self.index(claim), self.enqueue(claim)).await;
+        if is_forever(claim.ttl) { indexed.and(queued) } else { queued }
+    }
+
+    /// Takes that out again, for a claim that was refused.
+    fn withdraw(&self, claim: &Claim) {
+        self.unindex_later(&claim.key, claim.owner);
+        if let Some(due) = claim.due {
+            self.dequeue_later(due.queue, &claim.key, claim.owner);
+        }
     }
 
     async fn hand_over(
@@ -220,10 +241,42 @@ impl RedisStore {
         previous: OwnerToken,
         action: Action,
     ) -> Result<bool, StoreError> {
-        match self.index(claim).await {
-            Err(error) if is_forever(claim.ttl) => Err(error),
-            _ => self.ends(&claim.key, previous, action).await,
+        self.announce(claim).await?;
+        let reply = self.end(&claim.key, previous, action).await;
+        if reply.as_ref().map_or_else(index::is_full, |reply| matches!(reply, ScriptReply::NotDone))
+        {
+            self.withdraw(claim);
         }
+        Ok(reply?.is_done())
+    }
+
+    /// A record must be in its queue before it exists, and one that never expires must be in the
+    /// index before it has an effect.
+    async fn claim_announced(&self, claim: &Claim) -> Result<Claimed, StoreError> {
+        claim.departure.queue();
+        let is_others = |record: &Record| record.owner != claim.owner;
+        let (announced, claimed) = match claim.due {
+            None => join(self.announce(claim), self.claim_record(claim)).await,
+            Some(_) => match self.announce(claim).await {
+                Ok(()) => (Ok(()), self.claim_record(claim).await),
+                // A replay needs no queue.
+                Err(error) => {
+                    return self
+                        .get(&claim.key)
+                        .await?
+                        .filter(is_others)
+                        .map(Claimed::Taken)
+                        .ok_or(error);
+                }
+            },
+        };
+        let is_taken =
+            |claimed: &Claimed| matches!(claimed, Claimed::Taken(record) if is_others(record));
+        if claimed.as_ref().map_or_else(index::is_full, is_taken) {
+            self.withdraw(claim);
+            return claimed;
+        }
+        announced.and(claimed)
     }
 
     async fn claim_record(&self, claim: &Claim) -> Result<Claimed, StoreError> {
@@ -235,32 +288,26 @@ impl RedisStore {
         Ok(match reply {
             ScriptReply::Done => Claimed::Won,
             ScriptReply::Found(record) => Claimed::Taken(record),
-            ScriptReply::FoundLarge(owner) => Box::pin(self.get_large(&claim.key, owner))
-                .await?
-                .map_or(Claimed::Contended, Claimed::Taken),
-            ScriptReply::NotDone => Claimed::Contended,
+            ScriptReply::FoundLarge(owner, state) => {
+                Box::pin(self.get_large(&claim.key, owner, state))
+                    .await?
+                    .map_or(Claimed::Contended, Claimed::Taken)
+            }
+            _ => Claimed::Contended,
         })
     }
 }
 
 impl Store for RedisStore {
-    /// A record that never expires must be in the index before it has an effect. Both leave together.
     async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
-        if !is_forever(claim.ttl) {
-            let claimed = self.claim_record(claim).await?;
-            if !matches!(&claimed, Claimed::Taken(record) if record.owner != claim.owner) {
-                self.index_later(claim);
-            }
-            return Ok(claimed);
+        if is_forever(claim.ttl) || claim.due.is_some() {
+            return Box::pin(self.claim_announced(claim)).await;
         }
-        let (indexed, claimed) = Box::pin(join(self.index(claim), self.claim_record(claim))).await;
-        match claimed? {
-            Claimed::Taken(record) if record.owner != claim.owner => {
-                self.unindex_later(&claim.key, claim.owner);
-                Ok(Claimed::Taken(record))
-            }
-            claimed => indexed.map(|()| claimed),
+        let claimed = self.claim_record(claim).await?;
+        if !matches!(&claimed, Claimed::Taken(record) if record.owner != claim.owner) {
+            self.index_later(claim);
         }
+        Ok(claimed)
     }
 
     async fn take_over(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
@@ -285,12 +332,14 @@ impl Store for RedisStore {
         data: Bytes,
         ttl: Duration,
     ) -> Result<bool, StoreError> {
-        self.ends(key, owner, Action::Complete { owner, data, ttl }).await
+        Ok(self.end(key, owner, Action::Complete { owner, data, ttl }).await?.is_done())
     }
 
     async fn release(&self, key: &StorageKey, owner: OwnerToken) -> Result<(), StoreError> {
-        self.does(key, Action::Release(owner)).await?;
-        self.unindex_later(key, owner);
+        // An abandoned claim may have reached only the index.
+        if !self.end(key, owner, Action::Release(owner)).await?.is_done() {
+            self.unindex_later(key, owner);
+        }
         Ok(())
     }
 
@@ -298,12 +347,12 @@ impl Store for RedisStore {
         loop {
             match self.call(key, Action::Get).await? {
                 ScriptReply::Found(record) => return Ok(Some(record)),
-                ScriptReply::Done | ScriptReply::NotDone => return Ok(None),
-                ScriptReply::FoundLarge(owner) => {
-                    if let Some(record) = Box::pin(self.get_large(key, owner)).await? {
+                ScriptReply::FoundLarge(owner, state) => {
+                    if let Some(record) = Box::pin(self.get_large(key, owner, state)).await? {
                         return Ok(Some(record));
                     }
                 }
+                _ => return Ok(None),
             }
         }
     }
@@ -343,6 +392,15 @@ impl Store for RedisStore {
             .await
     }
 
+    async fn take_due(
+        &self,
+        queue: u32,
+        limit: usize,
+        hold: Duration,
+    ) -> Result<Vec<StorageKey>, StoreError> {
+        self.take_from(queue, limit, hold).await
+    }
+
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {
         self.page(query).await
     }
@@ -364,7 +422,7 @@ impl Store for RedisStore {
     }
 
     async fn forget(&self, key: &StorageKey, owner: OwnerToken) -> Result<bool, StoreError> {
-        self.ends(key, owner, Action::Forget(owner)).await
+        Ok(self.end(key, owner, Action::Forget(owner)).await?.is_done())
     }
 }
 

@@ -1,6 +1,6 @@
-//! The calls that `records.lua` takes, and its replies.
+//! The calls that `records.lua` and `sets.lua` take, and their replies.
 
-use std::{fmt, io::Write, sync::LazyLock, time::Duration};
+use std::{fmt, io::Write, sync::OnceLock, time::Duration};
 
 use bytes::Bytes;
 use redis::{Cmd, Pipeline, RedisResult, RedisWrite, Script, Value};
@@ -14,11 +14,30 @@ use crate::{
     },
 };
 
-const SOURCE: &str = include_str!("records.lua");
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
+static RECORDS: Lua = Lua::new(include_str!("records.lua"));
+static SETS: Lua = Lua::new(include_str!("sets.lua"));
 const TTL_DIGITS: usize = 13;
-/// What comes before the data: a letter, the owner and the ttl.
-const LONGEST_PREAMBLE: usize = 1 + 16 + TTL_DIGITS;
+/// What comes before the data: a letter, the owner, the ttl and the queue.
+const LONGEST_PREAMBLE: usize = 1 + 16 + TTL_DIGITS + 4;
+
+struct Lua {
+    source: &'static str,
+    script: OnceLock<Script>,
+}
+
+impl Lua {
+    const fn new(source: &'static str) -> Self {
+        Self { source, script: OnceLock::new() }
+    }
+
+    fn begin<'a>(&self, command: &'a mut Cmd, naming: Naming) -> &'a mut Cmd {
+        let hash = || self.script.get_or_init(|| Script::new(self.source)).get_hash();
+        match naming {
+            Naming::Hash => command.arg("EVALSHA").arg(hash()).arg("1"),
+            Naming::Source => command.arg("EVAL").arg(self.source).arg("1"),
+        }
+    }
+}
 
 /// An action on one key. A proxy may send a command wherever its first key lives, so no command
 /// ever has two.
@@ -34,6 +53,7 @@ pub(super) struct KeyCall {
 pub(super) enum Target {
     Record(StorageKey),
     Index,
+    Queue(u32),
 }
 
 impl fmt::Display for Target {
@@ -41,21 +61,47 @@ impl fmt::Display for Target {
         match self {
             Self::Record(key) => key.fmt(f),
             Self::Index => f.write_str("idempotency:unfinished"),
+            Self::Queue(queue) => write!(f, "idempotency:due:{queue}"),
         }
     }
 }
 
 #[derive(Clone)]
-pub(super) enum IndexAction {
-    Add { score: u64, member: String },
-    AddEvenIfFull { score: u64, member: String },
+pub(super) enum SetAction {
+    Add {
+        score: u64,
+        member: String,
+    },
+    AddEvenIfFull {
+        score: u64,
+        member: String,
+    },
+    /// Changes a member's score, unless it has been removed.
+    Move {
+        score: f64,
+        member: String,
+    },
     Remove(String),
-    Read { from: String, count: usize },
+    Read {
+        from: String,
+        count: usize,
+    },
+    /// Adds a member to a queue, unless it is there.
+    Schedule {
+        after: Duration,
+        member: String,
+    },
+    /// Puts off the first members of a queue that are due by then, or else by now.
+    Take {
+        count: usize,
+        hold: Duration,
+        due_by: Option<u64>,
+    },
 }
 
 #[derive(Clone)]
 pub(super) enum Action {
-    Index(IndexAction),
+    OnSet(SetAction),
     Claim(Lease),
     QuickClaim(Lease),
     TakeOver {
@@ -96,7 +142,9 @@ pub(super) enum Action {
     Forget(OwnerToken),
     Get,
     /// Reads a large result with a plain `GET`, which spares the server the copy into Lua.
-    GetLarge,
+    GetLargeResult,
+    /// A record in progress may be a hash, so this takes the script.
+    GetLargeClaim,
 }
 
 /// What a claim writes.
@@ -107,6 +155,7 @@ pub(super) struct Lease {
     length: Duration,
     ttl: Duration,
     state: RunState,
+    queue: Option<u32>,
     departure: Departure,
 }
 
@@ -119,6 +168,7 @@ impl Lease {
             length: claim.lease,
             ttl: claim.ttl,
             state: claim.state,
+            queue: claim.due.map(|due| due.queue),
             departure: claim.departure.clone(),
         }
     }
@@ -133,7 +183,13 @@ impl Lease {
     }
 
     fn append_record_to<'a>(&self, command: &'a mut Cmd) -> &'a mut Cmd {
-        append_joined(command, &[b"P", &self.owner.to_bytes(), &ttl_digits(self.ttl), &self.data]);
+        let (owner, ttl) = (self.owner.to_bytes(), ttl_digits(self.ttl));
+        match self.queue {
+            None => append_joined(command, &[b"P", &owner, &ttl, &self.data]),
+            Some(queue) => {
+                append_joined(command, &[b"Q", &owner, &ttl, &queue.to_be_bytes(), &self.data])
+            }
+        }
         command
     }
 
@@ -202,7 +258,7 @@ impl KeyCall {
         let mut after = |skipped| answers.nth(skipped).unwrap_or_else(no_reply);
         match self.action {
             Action::QuickClaim(_) => quick_claims.decide(after(0), after(0)),
-            Action::GetLarge | Action::Index(_) => after(self.is_asking.into()),
+            Action::GetLargeResult | Action::OnSet(_) => after(self.is_asking.into()),
             _ => {
                 let answer = after(self.is_asking.into());
                 quick_claims.note_script(&answer);
@@ -213,14 +269,14 @@ impl KeyCall {
 
     fn command(&self, naming: Naming) -> Cmd {
         let mut command = Cmd::with_capacity(8, 256 + self.size());
-        match (&self.action, naming) {
-            (Action::GetLarge, _) => command.arg("GET"),
-            (Action::QuickClaim(_), _) => command.arg("SET"),
-            (Action::Index(IndexAction::Add { .. }), _) => command.arg("ZADD"),
-            (Action::Index(IndexAction::Remove(_)), _) => command.arg("ZREM"),
-            (Action::Index(IndexAction::Read { .. }), _) => command.arg("ZRANGEBYSCORE"),
-            (_, Naming::Hash) => command.arg("EVALSHA").arg(SCRIPT.get_hash()).arg("1"),
-            (_, Naming::Source) => command.arg("EVAL").arg(SOURCE).arg("1"),
+        match &self.action {
+            Action::GetLargeResult => command.arg("GET"),
+            Action::QuickClaim(_) => command.arg("SET"),
+            Action::OnSet(SetAction::Add { .. }) => command.arg("ZADD"),
+            Action::OnSet(SetAction::Remove(_)) => command.arg("ZREM"),
+            Action::OnSet(SetAction::Read { .. }) => command.arg("ZRANGEBYSCORE"),
+            Action::OnSet(_) => SETS.begin(&mut command, naming),
+            _ => RECORDS.begin(&mut command, naming),
         };
         command.write_arg_fmt(&self.key);
         match &self.action {
@@ -247,14 +303,7 @@ impl KeyCall {
             Action::ReadSteps(owner, StepRange::Last) => {
                 command.arg("last_step").arg(&owner.to_bytes()).arg("").arg(StepRange::HEAD);
             }
-            Action::Index(IndexAction::Add { score, member }) => _ = command.arg(score).arg(member),
-            Action::Index(IndexAction::AddEvenIfFull { score, member }) => {
-                command.arg("index").arg(score).arg(member);
-            }
-            Action::Index(IndexAction::Remove(member)) => _ = command.arg(member),
-            Action::Index(IndexAction::Read { from, count }) => {
-                command.arg(from).arg(&["+inf", "WITHSCORES", "LIMIT", "0"]).arg(count);
-            }
+            Action::OnSet(action) => action.append_to(&mut command),
             Action::Complete { owner, data, ttl } => {
                 command.arg("complete").arg(&owner.to_bytes());
                 append_joined(&mut command, &[b"C", &owner.to_bytes(), data]);
@@ -267,14 +316,37 @@ impl KeyCall {
             }
             Action::Peek { only_in_progress } => {
                 command.arg("peek").arg(LONGEST_PREAMBLE + Query::DATA_NEEDED);
-                command.arg(if *only_in_progress { "P" } else { "PC" });
+                command.arg(if *only_in_progress { "PQ" } else { "PQC" });
             }
             Action::Release(owner) => _ = command.arg("release").arg(&owner.to_bytes()),
             Action::Forget(owner) => _ = command.arg("forget").arg(&owner.to_bytes()),
             Action::Get => _ = command.arg("get").arg(LARGE),
-            Action::GetLarge => {}
+            Action::GetLargeClaim => _ = command.arg("get_large"),
+            Action::GetLargeResult => {}
         }
         command
+    }
+}
+
+impl SetAction {
+    fn append_to(&self, command: &mut Cmd) {
+        match self {
+            Self::Add { score, member } => command.arg(score).arg(member),
+            Self::AddEvenIfFull { score, member } => {
+                command.arg(&["add", "CH"]).arg(score).arg(member)
+            }
+            Self::Move { score, member } => command.arg(&["add", "XX"]).arg(score).arg(member),
+            Self::Remove(member) => command.arg(member),
+            Self::Read { from, count } => {
+                command.arg(from).arg(&["+inf", "WITHSCORES", "LIMIT", "0"]).arg(count)
+            }
+            Self::Schedule { after, member } => {
+                command.arg("schedule").arg(millis(*after)).arg(member)
+            }
+            Self::Take { count, hold, due_by } => {
+                command.arg("take").arg(count).arg(millis(*hold)).arg(due_by)
+            }
+        };
     }
 }
 
@@ -299,15 +371,20 @@ fn ttl_digits(ttl: Duration) -> [u8; TTL_DIGITS] {
 
 pub(super) enum ScriptReply {
     Done,
+    /// Done, to a record that was in this queue.
+    LeftQueue(u32),
     NotDone,
+    /// A takeover met a live lease. A copy of it that is still on its way could yet win.
+    NotYet,
     Found(Record),
-    /// This owner completed the record, with a result that [`Action::GetLarge`] must fetch.
-    FoundLarge(OwnerToken),
+    /// The record's data must be fetched by itself.
+    FoundLarge(OwnerToken, RecordState),
 }
 
 impl ScriptReply {
     pub(super) fn read(value: Value) -> Result<Self, StoreError> {
         match value {
+            Value::Int(-1) => Some(Self::NotYet),
             Value::Int(0) | Value::Nil => Some(Self::NotDone),
             Value::Int(1) => Some(Self::Done),
             Value::BulkString(stored) => record(stored, RecordState::Leased).map(Self::Found),
@@ -323,22 +400,46 @@ impl ScriptReply {
         else {
             return None;
         };
-        let record = record(stored, RecordState::LeaseEnded)?;
+        let large = |start: Record| Self::FoundLarge(start.owner, start.state);
         match &label[..] {
-            b"lease_ended" => Some(Self::Found(record)),
-            b"large" => Some(Self::FoundLarge(record.owner)),
+            b"left_queue" => Some(Self::LeftQueue(u32::from_be_bytes(stored.try_into().ok()?))),
+            b"lease_ended" => record(stored, RecordState::LeaseEnded).map(Self::Found),
+            b"large" => record(stored, RecordState::Leased).map(large),
+            b"large_lease_ended" => record(stored, RecordState::LeaseEnded).map(large),
             _ => None,
         }
     }
+
+    pub(super) fn is_done(&self) -> bool {
+        matches!(self, Self::Done | Self::LeftQueue(_))
+    }
 }
 
-/// The reply to [`Action::Peek`]. `None` if the key has no such record.
-pub(super) fn peeked(reply: Value) -> Option<(Record, Duration)> {
-    let (start, millis_left, lease_has_ended): (Vec<u8>, i64, bool) =
-        redis::from_redis_value(reply).ok()?;
-    // A key without an expiry has -1.
-    let expires_in = Duration::from_millis(millis_left.try_into().unwrap_or(millis(Duration::MAX)));
-    Some((record(start, RecordState::in_progress(lease_has_ended))?, expires_in))
+/// The reply to [`Action::Peek`].
+pub(super) struct Peeked {
+    pub(super) record: Record,
+    pub(super) expires_in: Duration,
+    /// In milliseconds. It is negative for a lease that ended that long ago.
+    pub(super) lease_left: i64,
+}
+
+impl Peeked {
+    /// `None` if the key has no such record.
+    pub(super) fn read(reply: Value) -> Option<Self> {
+        let (start, millis_left): (Vec<u8>, i64) = redis::from_redis_value(reply).ok()?;
+        let ttl = start
+            .get(17..17 + TTL_DIGITS)
+            .and_then(|digits| str::from_utf8(digits).ok()?.parse().ok());
+        let lease_left = millis_left - ttl.unwrap_or(0_i64);
+        // A key without an expiry has -1.
+        let expires_in =
+            Duration::from_millis(millis_left.try_into().unwrap_or(millis(Duration::MAX)));
+        Some(Self {
+            record: record(start, RecordState::in_progress(lease_left <= 0))?,
+            expires_in,
+            lease_left,
+        })
+    }
 }
 
 fn record(stored: Vec<u8>, if_in_progress: RecordState) -> Option<Record> {
@@ -347,6 +448,7 @@ fn record(stored: Vec<u8>, if_in_progress: RecordState) -> Option<Record> {
     let (owner, rest) = rest.split_first_chunk()?;
     let (state, data) = match letter {
         b'P' => (if_in_progress, rest.get(TTL_DIGITS..)?),
+        b'Q' => (if_in_progress, stored.get(LONGEST_PREAMBLE..)?),
         b'C' => (RecordState::Completed, rest),
         _ => return None,
     };

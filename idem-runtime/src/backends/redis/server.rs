@@ -71,7 +71,9 @@ impl Server {
         let dispatch = match call.action {
             Action::QuickClaim(_) if !self.takes_quick_claims() => return Ok(Value::Nil),
             Action::Renew { .. } => &self.renewals,
-            Action::GetLarge | Action::ReadSteps(_, StepRange::From(_)) => {
+            Action::GetLargeResult
+            | Action::GetLargeClaim
+            | Action::ReadSteps(_, StepRange::From(_)) => {
                 return Box::pin(self.call_large(call, LARGE_READ_BYTES)).await;
             }
             _ => match call.size() {

@@ -39,7 +39,7 @@ pub(super) struct Database {
     pub(super) open: std::sync::Mutex<Option<OpenSince>>,
     pub(super) reading: SqlitePool,
     large_reads: LargeReads,
-    /// Large results are read one at a time, which leaves the other connections to other keys.
+    /// Large records are read one at a time, which leaves the other connections to other keys.
     large_reader: Semaphore,
     /// So are pages.
     lister: Semaphore,
@@ -83,11 +83,16 @@ impl Database {
         key: &StorageKey,
     ) -> Result<Option<Record>, StoreError> {
         self.prepare().await?;
-        match self.find(key, LARGE).await? {
-            None => Ok(None),
-            Some(Found::Whole(record)) => Ok(Some(record)),
-            Some(Found::Large(owner)) => {
-                self.large_reads.read(key, owner, self.read_large(key)).await
+        loop {
+            match self.find(key, LARGE).await? {
+                None => return Ok(None),
+                Some(Found::Whole(record)) => return Ok(Some(record)),
+                Some(Found::Large(owner, state)) => {
+                    let read = self.large_reads.read_seen(key, owner, state, self.read_large(key));
+                    if let Some(record) = read.await? {
+                        return Ok(Some(record));
+                    }
+                }
             }
         }
     }
@@ -97,7 +102,7 @@ impl Database {
         match self.find(key, usize::MAX).await? {
             None => Ok(None),
             Some(Found::Whole(record)) => Ok(Some(record)),
-            Some(Found::Large(_)) => Err(StoreError::unreadable()),
+            Some(Found::Large(..)) => Err(StoreError::unreadable()),
         }
     }
 
@@ -112,7 +117,7 @@ impl Database {
     }
 
     /// While a transaction keeps every renewal out, leases stand still.
-    fn leases_at(&self) -> i64 {
+    pub(super) fn leases_at(&self) -> i64 {
         lock(&self.open).map_or_else(statements::now, |open| open.locked_at)
     }
 

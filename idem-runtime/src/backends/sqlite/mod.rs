@@ -11,6 +11,7 @@ mod writer;
 use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 use sqlx::{
     SqlitePool,
     sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous},
@@ -182,6 +183,33 @@ impl Store for SqliteStore {
 
     async fn replace(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
         self.0.writer.call(Write::Replace(claim.clone(), previous)).await
+    }
+
+    /// Reads first, so that an idle resumer takes no lock.
+    async fn take_due(
+        &self,
+        queue: u32,
+        limit: usize,
+        hold: Duration,
+    ) -> Result<Vec<StorageKey>, StoreError> {
+        let Inner { database, writer } = &*self.0;
+        database.prepare().await?;
+        let (due_by, mut taken) = (database.leases_at(), Vec::new());
+        while taken.len() < limit {
+            let wanted = limit - taken.len();
+            let due = statements::due(queue, due_by, wanted, &database.reading).await?;
+            let is_all = due.len() < wanted;
+            let holds = due.into_iter().map(|(key, owner)| async move {
+                let write = Write::Hold { key: key.clone(), owner, due_by, hold };
+                writer.call(write).await.map(|is_held| is_held.then_some(key))
+            });
+            // Another asker may have come between.
+            taken.extend(try_join_all(holds).await?.into_iter().flatten());
+            if is_all {
+                break;
+            }
+        }
+        Ok(taken)
     }
 
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {

@@ -38,6 +38,13 @@ pub(super) enum Write {
     Amend(Completion, OwnerToken),
     Release(StorageKey, OwnerToken),
     Forget(StorageKey, OwnerToken),
+    /// Puts off a record, if it is still due by that time.
+    Hold {
+        key: StorageKey,
+        owner: OwnerToken,
+        due_by: i64,
+        hold: Duration,
+    },
     /// Only shows that the lock was to be had.
     Nothing,
 }
@@ -72,13 +79,13 @@ impl Write {
             Self::Nothing => return Ok(false),
             Self::Claim(claim) | Self::TakeOver(claim, _) if !claim.departure.depart() => return Ok(false),
             Self::Claim(claim) => claiming(
-                "INSERT INTO idem_records (key, owner, lease_ends_at, expires_at, data, due_at) VALUES (?1, ?2, ?3 + ?4, ?3 + ?4 + ?5, ?6, ?7)
-                 ON CONFLICT (key) DO NOTHING",
+                "INSERT INTO idem_records (key, owner, lease_ends_at, expires_at, data, due_at, queue)
+                 VALUES (?1, ?2, ?3 + ?4, ?3 + ?4 + ?5, ?6, ?7, ?8) ON CONFLICT (key) DO NOTHING",
                 claim,
             ),
             Self::TakeOver(claim, previous) => claiming(
-                "UPDATE idem_records SET owner = ?2, lease_ends_at = ?3 + ?4, expires_at = ?3 + ?4 + ?5, data = ?6, due_at = ?7
-                 WHERE key = ?1 AND owner = ?8 AND expires_at > ?3 AND lease_ends_at <= ?3",
+                "UPDATE idem_records SET owner = ?2, lease_ends_at = ?3 + ?4, expires_at = ?3 + ?4 + ?5, data = ?6, due_at = ?7, queue = ?8
+                 WHERE key = ?1 AND owner = ?9 AND expires_at > ?3 AND lease_ends_at <= ?3",
                 claim,
             )
             .bind(previous.to_bytes().to_vec()),
@@ -91,9 +98,8 @@ impl Write {
             ),
             Self::Append(step) => appending(step, now()),
             Self::Replace(claim, previous) => claiming(
-                "UPDATE idem_records SET owner = ?2, lease_ends_at = iif(owner = ?2, lease_ends_at, ?3 + ?4), due_at = iif(owner = ?2, due_at, ?7),
-                   expires_at = iif(owner = ?2, expires_at, ?3 + ?4 + ?5), data = iif(owner = ?2, data, ?6)
-                 WHERE key = ?1 AND expires_at > ?3 AND (owner = ?2 OR (owner = ?8 AND lease_ends_at IS NOT NULL))",
+                "UPDATE idem_records SET owner = ?2, lease_ends_at = ?3 + ?4, expires_at = ?3 + ?4 + ?5, data = ?6, due_at = ?7, queue = ?8
+                 WHERE key = ?1 AND owner = ?9 AND expires_at > ?3 AND lease_ends_at IS NOT NULL",
                 claim,
             )
             .bind(previous.to_bytes().to_vec()),
@@ -109,6 +115,14 @@ impl Write {
                 *owner,
             ),
             Self::Forget(key, owner) => owned("DELETE FROM idem_records WHERE key = ?1 AND owner = ?2 AND expires_at > ?3", key, *owner),
+            Self::Hold { key, owner, due_by, hold } => owned(
+                "UPDATE idem_records SET due_at = ?5
+                 WHERE key = ?1 AND owner = ?2 AND expires_at > ?3 AND max(due_at, lease_ends_at) <= ?4",
+                key,
+                *owner,
+            )
+            .bind(*due_by)
+            .bind(now().max(due_by + 1).saturating_add(millis(*hold))),
         };
         let is_changed = changes(statement, connection).await?;
         match self {
@@ -127,6 +141,12 @@ impl Write {
                 let steps = sqlx::query("DELETE FROM idem_steps WHERE key = ?1")
                     .bind(claim.key.to_string());
                 steps.execute(connection).await.map(|_| true)
+            }
+            // It may be a repeat.
+            Self::Replace(claim, _) if !is_changed => {
+                let sql =
+                    "SELECT 1 FROM idem_records WHERE key = ?1 AND owner = ?2 AND expires_at > ?3";
+                Ok(owned(sql, &claim.key, claim.owner).fetch_optional(connection).await?.is_some())
             }
             _ => Ok(is_changed),
         }
@@ -201,11 +221,11 @@ pub(super) async fn extend_leases(
 /// A record as it was read.
 pub(super) enum Found {
     Whole(Record),
-    /// A result that was left unread for its size.
-    Large(OwnerToken),
+    /// Its data was left unread for its size.
+    Large(OwnerToken, RecordState),
 }
 
-/// A lease counts as ended if it had by `leases_at`. A result is read if it is under `size_limit`.
+/// A lease counts as ended if it had by `leases_at`. The data is read if it is under `size_limit`.
 pub(super) async fn get(
     key: &StorageKey,
     leases_at: i64,
@@ -213,7 +233,7 @@ pub(super) async fn get(
     pool: &SqlitePool,
 ) -> Result<Option<Found>, StoreError> {
     let sql = "SELECT owner, lease_ends_at <= ?3 AS lease_has_ended,
-                 iif(lease_ends_at IS NULL AND length(data) >= ?4, NULL, data) AS data
+                 iif(length(data) >= ?4, NULL, data) AS data
                FROM idem_records WHERE key = ?1 AND expires_at > ?2";
     let size_limit = i64::try_from(size_limit).unwrap_or(i64::MAX);
     let statement = sqlx::query(sql).bind(key.to_string()).bind(now()).bind(leases_at);
@@ -222,6 +242,26 @@ pub(super) async fn get(
         Err(error) if is_missing_table(&error) => Ok(None),
         row => row.map_err(StoreError::new)?.as_ref().map(found).transpose(),
     }
+}
+
+const DUE: &str = "SELECT key, owner FROM idem_records INDEXED BY idem_records_due
+    WHERE lease_ends_at IS NOT NULL AND queue = ?1 AND max(due_at, lease_ends_at) <= ?2 AND expires_at > ?3
+    ORDER BY max(due_at, lease_ends_at) LIMIT ?4";
+
+/// The records that were due by that time, the earliest first.
+pub(super) async fn due(
+    queue: u32,
+    due_by: i64,
+    limit: usize,
+    pool: &SqlitePool,
+) -> Result<Vec<(StorageKey, OwnerToken)>, StoreError> {
+    let statement = sqlx::query_as(DUE).bind(queue).bind(due_by).bind(now());
+    let rows = statement.bind(i64::try_from(limit).unwrap_or(i64::MAX)).fetch_all(pool).await;
+    let holding = |(key, owner): (String, Vec<u8>)| {
+        Some((key.parse().ok()?, OwnerToken::from_bytes(owner.try_into().ok()?)))
+    };
+    let holdings = rows.map_err(StoreError::new)?.into_iter().map(holding);
+    holdings.collect::<Option<_>>().ok_or_else(StoreError::unreadable)
 }
 
 /// A record without steps has one row, with no data.
@@ -264,7 +304,8 @@ pub(super) fn found(row: &SqliteRow) -> Result<Found, StoreError> {
     let data: Option<Vec<u8>> = row.try_get("data").map_err(StoreError::new)?;
     let owner = OwnerToken::from_bytes(owner.try_into().map_err(|_| StoreError::unreadable())?);
     let state = lease_has_ended.map_or(RecordState::Completed, RecordState::in_progress);
-    Ok(data.map_or(Found::Large(owner), |data| Found::Whole(Record::new(owner, state, data))))
+    Ok(data
+        .map_or(Found::Large(owner, state), |data| Found::Whole(Record::new(owner, state, data))))
 }
 
 /// Whether the database has a table or an index of this name.
@@ -274,19 +315,25 @@ pub(super) async fn exists(name: &str, pool: &SqlitePool) -> sqlx::Result<bool> 
 }
 
 pub(super) async fn has_tables(pool: &SqlitePool) -> sqlx::Result<bool> {
-    let sql = "SELECT count(*) = 7 FROM sqlite_schema WHERE name IN ('idem_records', 'idem_steps', 'idem_records_expiry',
-                 'idem_records_running', 'idem_records_open', 'idem_records_deleted', 'idem_records_completed')";
+    let sql = "SELECT count(*) = 8 FROM sqlite_schema WHERE name IN ('idem_records', 'idem_steps', 'idem_records_expiry',
+                 'idem_records_running', 'idem_records_open', 'idem_records_due', 'idem_records_deleted', 'idem_records_completed')";
     sqlx::query_scalar(sql).fetch_one(pool).await
 }
 
 /// Also upgrades an earlier release's table.
 pub(super) async fn create_schema(connection: &mut SqliteConnection) -> sqlx::Result<()> {
-    let sql =
-        "SELECT count(*) > 0 AND NOT max(name = 'due_at') FROM pragma_table_info('idem_records')";
-    if sqlx::query_scalar(sql).fetch_one(&mut *connection).await? {
-        let upgrade =
-            "ALTER TABLE idem_records ADD COLUMN due_at INTEGER DEFAULT 9223372036854775807";
-        sqlx::raw_sql(upgrade).execute(&mut *connection).await?;
+    for (column, upgrade) in [
+        (
+            "due_at",
+            "ALTER TABLE idem_records ADD COLUMN due_at INTEGER DEFAULT 9223372036854775807",
+        ),
+        ("queue", "ALTER TABLE idem_records ADD COLUMN queue INTEGER"),
+    ] {
+        let lacks =
+            "SELECT count(*) > 0 AND NOT max(name = ?1) FROM pragma_table_info('idem_records')";
+        if sqlx::query_scalar(lacks).bind(column).fetch_one(&mut *connection).await? {
+            sqlx::raw_sql(upgrade).execute(&mut *connection).await?;
+        }
     }
     sqlx::raw_sql(SCHEMA).execute(&mut *connection).await?;
     // Dropping a table fires no trigger.
@@ -335,13 +382,15 @@ fn appending(StepEntry { key, owner, place, data }: &StepEntry, live_at: i64) ->
         .bind(data.to_vec())
 }
 
-/// After those of [`owned`], binds the lease, the ttl, the data and when the record is due.
+/// After those of [`owned`], binds the lease, the ttl, the data, when the record is due, and its queue.
 fn claiming(sql: &'static str, claim: &Claim) -> Statement {
+    let due_at = claim.due.map_or(i64::MAX, |due| now().saturating_add(millis(due.after)));
     owned(sql, &claim.key, claim.owner)
         .bind(millis(claim.lease))
         .bind(millis(claim.ttl))
         .bind(claim.data.to_vec())
-        .bind(claim.state.is_open().then_some(i64::MAX))
+        .bind(claim.state.is_open().then_some(due_at))
+        .bind(claim.due.map(|due| due.queue))
 }
 
 /// After those of [`owned`], binds the ttl and the data.

@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use super::subject::{
     Checked, LONG, RACES, SHORT, Subject, any_bytes, ensure, let_short_pass, record, winners,
 };
-use super::{operator::*, steps::*};
+use super::{due::*, operator::*, steps::*};
 use crate::{
     model::Prefix,
     store::{
@@ -57,6 +57,13 @@ checks![
     steps_go_to_the_next_holder,
     a_takeover_has_every_step_that_was_accepted,
     steps_end_with_their_record,
+    the_longest_due_come_first,
+    a_named_record_is_held,
+    askers_race_to_one_winner,
+    queues_are_apart,
+    a_record_is_due_when_its_last_lease_ends,
+    records_that_are_not_due_hide_none,
+    a_claim_can_hold_a_request,
     pages_have_every_live_record,
     a_narrow_query_finds_what_it_wants,
     amend_replaces_a_completed_record,

@@ -11,6 +11,7 @@
 //! need not be empty, and its records expire within a few minutes.
 
 mod checks;
+mod due;
 mod operator;
 mod steps;
 pub(crate) mod subject;

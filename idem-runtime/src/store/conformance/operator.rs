@@ -29,7 +29,10 @@ impl Subject {
     }
 
     /// `None` if the store leaves `list` to its default.
-    async fn lists(&self, mut query: Query) -> Checked<Option<HashMap<StorageKey, Listed>>> {
+    pub(super) async fn lists(
+        &self,
+        mut query: Query,
+    ) -> Checked<Option<HashMap<StorageKey, Listed>>> {
         let mut found = HashMap::new();
         loop {
             let page = match self.store.list(&query).await {

@@ -17,7 +17,12 @@ use crate::{
 };
 
 impl Subject {
-    async fn appends(&self, owner: OwnerToken, place: u32, data: Bytes) -> Checked<bool> {
+    pub(super) async fn appends(
+        &self,
+        owner: OwnerToken,
+        place: u32,
+        data: Bytes,
+    ) -> Checked<bool> {
         Ok(self.store.append_step(&self.key, owner, place, data).await?)
     }
 
@@ -34,7 +39,7 @@ impl Subject {
         Ok((claim, steps))
     }
 
-    async fn steps(&self, owner: OwnerToken) -> Checked<Option<Vec<Bytes>>> {
+    pub(super) async fn steps(&self, owner: OwnerToken) -> Checked<Option<Vec<Bytes>>> {
         let mut steps = Vec::new();
         loop {
             let range = StepRange::From(steps.len() as u32);

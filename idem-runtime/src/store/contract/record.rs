@@ -17,7 +17,8 @@ pub struct Claim {
     pub key: StorageKey,
     /// Who takes it.
     pub owner: OwnerToken,
-    /// What the record holds while it is in progress: opaque bytes, as a rule under 200.
+    /// What the record holds while it is in progress: opaque bytes. They are under 200 as a rule,
+    /// and several megabytes where they hold a request to resume, so a renewal should not copy them.
     pub data: Bytes,
     /// How long the lease lasts unless it is renewed.
     pub lease: Duration,
@@ -27,13 +28,15 @@ pub struct Claim {
     /// The operation's state once the lease has ended. A store can index those that are
     /// [open](RunState::is_open), and a record that is [`Free`](RunState::Free) has no steps.
     pub state: RunState,
-    /// When a resumer is to look at the record, if it ever is.
+    /// When a resumer is to look at the record, if it ever is. Only with an open `state`.
     pub due: Option<Due>,
     pub(crate) departure: Departure,
 }
 
 /// A record is due once this time has come, for as long as it is in progress and its lease has
 /// ended. Each claim that is written replaces the time of the one before.
+///
+/// A renewal that shortens a lease need not make the record due any sooner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Due {
