@@ -80,7 +80,8 @@ impl<'a> Erase<'a> {
     }
 
     async fn run(mut self) -> Result<Erased, OperatorError> {
-        // An earlier release kept steps as records of their own, which one of its runs may still need.
+        // An earlier release kept each step as a record of its own. Those go last, and only if no run
+        // is left that may need them.
         let has_entries = self.remove_all(|listed| !earlier::is_entry(&listed.record.data)).await?;
         if has_entries && self.erased.running.is_empty() {
             self.remove_all(|listed| earlier::is_entry(&listed.record.data)).await?;
@@ -90,7 +91,7 @@ impl<'a> Erase<'a> {
         Ok(self.erased)
     }
 
-    /// Says whether it came across any record that was not wanted.
+    /// Removes the records that `is_wanted` picks, and says whether it saw any others.
     async fn remove_all(&mut self, is_wanted: fn(&Listed) -> bool) -> Result<bool, OperatorError> {
         let (engine, policy) = (&self.idem.0.engine, self.idem.0.default_policy());
         let (mut pages, mut has_others) = (Pages::new(self.query.clone()), false);
