@@ -25,14 +25,14 @@ fn main() -> io::Result<()> {
             fs::write(out.join("recipes.rs"), code)?;
             continue;
         }
-        // It needs the adapters, whose workspace compiles it.
-        if name == "database-clients" {
-            continue;
-        }
         let setting = PathBuf::from(format!("settings/{name}.rs"));
         let setting = if setting.exists() { fs::read_to_string(setting)? } else { String::new() };
-        let doctests: String =
-            examples(&page).map(|(language, code)| doctest(language, code, &setting)).collect();
+        let doctests: String = match name.as_str() {
+            "guide" => stages(&page).map(|code| doctest("rust,no_run", &code, "")).collect(),
+            _ => {
+                examples(&page).map(|(language, code)| doctest(language, code, &setting)).collect()
+            }
+        };
         modules += &format!("#[doc = {doctests:?}]\nmod {} {{}}\n", name.replace('-', "_"));
     }
     fs::write(out.join("pages.rs"), modules)
@@ -42,6 +42,19 @@ fn main() -> io::Result<()> {
 fn examples(page: &str) -> impl Iterator<Item = (&str, &str)> {
     let blocks = page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));
     blocks.filter(|(language, _)| language.starts_with("rust"))
+}
+
+/// The guide's program after each stage. `.ci/new-project` also runs them.
+fn stages(guide: &str) -> impl Iterator<Item = String> {
+    let mut files = examples(guide).map(|(_, code)| code);
+    let (main, mut checkout) = (files.next().unwrap(), String::new());
+    files.map(move |code| {
+        if !code.starts_with("// src/checkout.rs, continued") {
+            checkout.clear();
+        }
+        checkout += code;
+        main.replace("mod checkout;", &format!("mod checkout {{\n{checkout}}}"))
+    })
 }
 
 fn doctest(language: &str, code: &str, setting: &str) -> String {

@@ -24,6 +24,14 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 ///
 /// - Use it in place of other retry middleware. One outside it would give each retry a new key.
 /// - A request whose body is a stream, or multipart, has its key but only one attempt.
+/// - The pause starts at up to 100 ms and doubles to at most 5 s, with jitter. One that would pass the
+///   deadline ends the call at once. `Stripe-Should-Retry` overrules the statuses.
+/// - The IETF draft's "in progress" looks like any 409. So a 409 is retried if it has `Retry-After`, or
+///   if an earlier attempt may still be running. A real conflict then comes back only at the deadline.
+/// - idem's errors are recognized in the default form and under both presets. In a service's own
+///   rendering they are ordinary responses.
+/// - A response body of a known length up to 1 MiB is read before the call returns, so that losing it
+///   is retried.
 #[derive(Clone)]
 #[must_use]
 pub struct IdempotentRetry {

@@ -1,9 +1,6 @@
 //! One service on each adapter, whose handler does what each request's `x-do` headers say.
 
 mod clients;
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/database-clients.md")]
-mod manual {}
 
 use std::future::pending;
 

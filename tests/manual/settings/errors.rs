@@ -1,2 +1,6 @@
+use std::time::Duration;
+
 use axum::{Json, http::HeaderName};
 use idem_runtime::{Idempotency, MemoryStore};
+
+let builder = || Idempotency::builder(MemoryStore::new());

@@ -1,6 +1,8 @@
+use std::time::Duration;
+
 use axum::{Extension, Json};
 use idem_manual::shop::Cart;
-use idem_runtime::idempotent;
+use idem_runtime::{Idempotency, idempotent, store::AnyStore};
 
 #[derive(Clone, axum::extract::FromRequestParts)]
 #[from_request(via(Extension))]

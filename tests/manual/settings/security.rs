@@ -1,12 +1,5 @@
-use axum::{extract::State, http::{StatusCode, request::Parts}};
-use idem_manual::shop::User;
-use idem_runtime::{Idempotency, MemoryStore, idempotent};
+use idem_runtime::{EncryptionKey, Idempotency, MemoryStore, PlainRecords};
 
-#[derive(Clone)]
-struct App;
-
-impl App {
-    async fn authenticate(&self, _: &Parts) -> Result<User, StatusCode> {
-        Ok(User { id: 1 })
-    }
-}
+let store = MemoryStore::new();
+let builder = || Idempotency::builder(MemoryStore::new());
+let [key, old, new] = [1, 2, 3].map(|byte| EncryptionKey::from_bytes([byte; 32]));

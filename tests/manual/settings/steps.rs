@@ -1,12 +1,11 @@
 use axum::{Extension, Json, Router, extract::State, http::StatusCode, routing::post};
 use idem_manual::shop::*;
 use idem_runtime::{Idempotency, MemoryStore, Operation, Tx, idempotent, testing};
-use pgmq::PGMQueueExt;
 use sqlx::Postgres;
 
-async fn find_booking(_: &str) -> Result<Option<u64>, AppError> { Ok(None) }
-async fn book(_: &str) -> Result<u64, AppError> { Ok(1) }
-async fn reserve(_: &Cart, _: String) -> Result<bool, AppError> { Ok(true) }
+enum FaxError { LineBusy }
+
+async fn fax(_order: i64) -> Result<(), FaxError> { Ok(()) }
 fn router(idem: Idempotency, bank: Bank) -> Router {
     #[idempotent]
     async fn pay(State(bank): State<Bank>, op: Operation) -> Result<String, AppError> {

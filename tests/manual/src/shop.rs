@@ -1,12 +1,17 @@
 //! The service that the manual's examples belong to.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    fmt,
+    sync::{Arc, Mutex},
+};
 
 use axum::{
+    BoxError,
     extract::FromRequestParts,
     http::{StatusCode, request::Parts},
     response::{IntoResponse, Response},
 };
+use idem_runtime::Resume;
 use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 
@@ -20,6 +25,19 @@ impl<S: Sync> FromRequestParts<S> for User {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, StatusCode> {
         parts.extensions.get().cloned().ok_or(StatusCode::UNAUTHORIZED)
+    }
+}
+
+impl Resume for User {
+    type State = Bank;
+    type Saved = i64;
+
+    fn save(&self) -> i64 {
+        self.id
+    }
+
+    async fn restore(id: i64, _: &Bank) -> Result<Self, BoxError> {
+        Ok(Self { id })
     }
 }
 
@@ -46,6 +64,12 @@ pub struct AppError;
 impl<E: std::error::Error> From<E> for AppError {
     fn from(_: E) -> Self {
         Self
+    }
+}
+
+impl fmt::Display for AppError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("it failed")
     }
 }
 
@@ -88,9 +112,5 @@ pub async fn mark_paid(db: &mut PgConnection, order: i64, charge: &str) -> sqlx:
 }
 
 pub async fn ship(_: &Item, _key: String) -> Result<(), AppError> {
-    Ok(())
-}
-
-pub async fn fax(_order: i64) -> Result<(), AppError> {
     Ok(())
 }

@@ -2,11 +2,12 @@
 
 use std::{
     cell::RefCell,
+    collections::{HashMap, HashSet},
     io::{Cursor, Read},
 };
 
 use axum::{
-    Extension, Json, Router,
+    Extension, Form, Json, Router,
     body::Bytes,
     extract::{FromRequest, Request},
     http::{HeaderMap, StatusCode},
@@ -15,7 +16,8 @@ use axum::{
     routing::{MethodRouter, post as route},
 };
 use flate2::{Compression, read::GzEncoder};
-use idem_manual::shop::{Item, User};
+use futures_util::future::join_all;
+use idem_manual::shop::User;
 use idem_runtime::{
     BodyFormat, Idempotency, IdempotencyLayer, MemoryStore, Operation, Treat, TypedBody, idempotent,
 };
@@ -23,11 +25,13 @@ use idem_tests::post;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tower_http::decompression::RequestDecompressionLayer;
+use utoipa_axum::{router::OpenApiRouter, routes};
 
 include!(concat!(env!("OUT_DIR"), "/recipes.rs"));
 
 thread_local! {
     static EFFECTS: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
+    static OLD_TABLE: RefCell<HashMap<(i64, String), String>> = RefCell::default();
 }
 
 /// Notes an effect, and says whether it is the first of its name.
@@ -52,9 +56,23 @@ fn verify_signature(headers: &HeaderMap, body: &[u8]) -> Result<(), StatusCode> 
     is_right.then_some(()).ok_or(StatusCode::UNAUTHORIZED)
 }
 
-/// Item 2 fails once.
-async fn send(item: &Item, _key: String) -> Result<(), ()> {
-    if note(item.id) && item.id == 2 { Err(()) } else { Ok(()) }
+async fn with_old_table(
+    user: i64,
+    key: Option<&str>,
+    work: impl Future<Output = String>,
+) -> String {
+    let key = (user, key.unwrap().to_owned());
+    if let Some(response) = OLD_TABLE.with_borrow(|table| table.get(&key).cloned()) {
+        return response;
+    }
+    let response = work.await;
+    OLD_TABLE.with_borrow_mut(|table| table.insert(key, response.clone()));
+    response
+}
+
+/// Every third person fails once.
+async fn send(person: i64, _key: String) -> Result<(), ()> {
+    if note(person) && person % 3 == 0 { Err(()) } else { Ok(()) }
 }
 
 async fn execute(_: Value) -> Value {
@@ -63,10 +81,6 @@ async fn execute(_: Value) -> Value {
 
 async fn use_up(_user: i64, code: &str) -> Result<(), StatusCode> {
     note(code).then_some(()).ok_or(StatusCode::FORBIDDEN)
-}
-
-fn home_region(headers: &HeaderMap) -> Option<&'static str> {
-    (headers["host"] != "eu.example").then_some("https://eu.example/")
 }
 
 fn app(handler: MethodRouter) -> Router {
@@ -92,14 +106,37 @@ async fn a_redelivery_is_replayed_only_with_its_signature() {
 }
 
 #[tokio::test]
-async fn a_batch_redoes_only_its_failed_item() {
-    let (app, request) =
-        (app(route(batch)), post("/").key("k").json(r#"[{"id":1},{"id":2},{"id":3}]"#));
-    assert_eq!(request.send(&app).await.assert_ran(207).text(), "[true,false,true]");
+async fn a_retry_that_crosses_the_move_from_a_table_runs_once() {
+    let (app, old_instance) = (app(route(moving)), |key| with_old_table(1, Some(key), fulfil(7)));
+    let before = old_instance("a").await;
+    assert_eq!(post("/").key("a").json("7").send(&app).await.assert_ran(200).text(), before);
+    assert_eq!(effects(), "order7");
+
+    let after = post("/").key("b").json("7").send(&app).await;
+    assert_eq!(old_instance("b").await, after.assert_ran(200).text());
+    assert_eq!(effects(), "order7 order7");
+}
+
+#[tokio::test]
+async fn a_double_click_submits_once() {
+    let (app, form) = (app(route(submit)), post("/").form("token=t1&order=7"));
+    let (first, second) = tokio::join!(form.send(&app), form.send(&app));
+    second.assert_replays(first.assert_ran(303));
+    assert_eq!(effects(), "order7");
+}
+
+#[tokio::test]
+async fn a_batch_reaches_everyone_and_redoes_only_its_failed_items() {
+    let people = Vec::from_iter(1..=20);
+    let (app, request) = (app(route(batch)), post("/").key("k").json(json!(people).to_string()));
+    assert_eq!(request.send(&app).await.assert_ran(207).text(), "6");
     let whole = request.send(&app).await;
-    assert_eq!(whole.assert_ran(207).text(), "[true,true,true]");
+    assert_eq!(whole.assert_ran(207).text(), "0");
     request.send(&app).await.assert_replays(&whole);
-    assert_eq!(effects(), "1 2 3 2");
+    for person in people {
+        let calls = effects().split(' ').filter(|effect| *effect == person.to_string()).count();
+        assert_eq!(calls, if person % 3 == 0 { 2 } else { 1 }, "{person}");
+    }
 }
 
 #[tokio::test]
@@ -123,16 +160,23 @@ async fn a_token_is_used_once_and_its_retry_is_replayed() {
 }
 
 #[tokio::test]
-async fn a_redirect_leaves_the_key_to_its_target() {
+async fn a_redirect_that_is_a_failure_leaves_the_key_to_its_target() {
+    #[idempotent]
+    async fn regional(headers: HeaderMap) -> Response {
+        if headers["host"] != "eu.example" {
+            return (Treat::AsFailure, Redirect::temporary("https://eu.example/")).into_response();
+        }
+        fulfil(1).await.into_response()
+    }
     let (app, request) = (app(route(regional)), post("/").key("k"));
     request.send(&app).await.assert_ran(307);
     request.header("host", "eu.example").send(&app).await.assert_ran(200);
 }
 
 #[tokio::test]
-async fn a_retry_may_be_compressed_differently() {
-    let echo = Router::new().route("/", route(async |body: String| body));
-    let (app, text) = (decompressing(echo, layer()), r#"{"amount":5}"#);
+async fn a_retry_may_be_compressed_differently_if_decompression_is_outside() {
+    let echo = Router::new().route("/", route(async |body: String| body)).layer(layer());
+    let (app, text) = (echo.layer(RequestDecompressionLayer::new()), r#"{"amount":5}"#);
     let first = post("/").key("k").json(text).send(&app).await;
     for level in [Compression::none(), Compression::best()] {
         let mut body = Vec::new();
@@ -140,4 +184,16 @@ async fn a_retry_may_be_compressed_differently() {
         let retry = post("/").key("k").header("content-encoding", "gzip").json(body);
         retry.send(&app).await.assert_replays(first.assert_ran(200));
     }
+}
+
+#[idempotent(required)]
+#[utoipa::path(delete, path = "/cards")]
+async fn remove_card() {}
+
+#[tokio::test]
+async fn a_document_gains_the_key_header() {
+    let mut document = OpenApiRouter::<()>::new().routes(routes!(remove_card)).into_openapi();
+    assert!(!document.to_json().unwrap().contains("Idempotency-Key"));
+    describe(&Idempotency::new(MemoryStore::new()), &mut document);
+    assert!(document.to_json().unwrap().contains("Idempotency-Key"));
 }

@@ -1,0 +1,20 @@
+use std::time::Duration;
+
+use axum::{BoxError, Extension, Json, Router, extract::State, routing::post};
+use idem_manual::shop::*;
+use idem_runtime::{Idempotency, MemoryStore, Operation, Resume, idempotent};
+
+struct App;
+
+impl App {
+    async fn email_of(&self, _: i64) -> std::io::Result<String> { Ok(String::new()) }
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Order { id: u64 }
+
+async fn has_shipped(_key: String) -> Result<bool, AppError> { Ok(false) }
+async fn mail(_: &User, _: &str, _key: String) -> Result<(), AppError> { Ok(()) }
+async fn send_invoice(_: &Order, _key: String) -> anyhow::Result<()> { Ok(()) }
+
+let (idem, bank) = (Idempotency::new(MemoryStore::new()), Bank::default());
