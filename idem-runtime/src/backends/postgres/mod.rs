@@ -50,7 +50,10 @@ use self::{
     tables::Tables,
     trouble::Trouble,
 };
-use super::{IfMissing, dial, large::LargeReads};
+use super::{
+    IfMissing, dial,
+    large::{LARGE, LargeReads},
+};
 use crate::store::{
     Claim, Claimed, Finding, OwnerToken, Page, Query, Record, RecordState, StepRange, StorageKey,
     Store, StoreError,
@@ -263,8 +266,8 @@ impl<P: Pool> PostgresStore<P> {
             true => self.tables().take_over(claim, previous, from, old_transaction),
             false => String::new(),
         };
-        let has_won =
-            !self.inner.database.query_alone(Lane::Ordinary, statements).await?.is_empty();
+        let lane = if claim.data.len() < LARGE { Lane::Ordinary } else { Lane::Bulk };
+        let has_won = !self.inner.database.query_alone(lane, statements).await?.is_empty();
         match has_won || claim.departure.depart() {
             true => Ok(has_won),
             false => Err(StoreError::new("the takeover was abandoned")),
@@ -301,18 +304,14 @@ impl<P: Pool> Store for PostgresStore<P> {
         let Some(found) = self.inner.claims.call(claim.clone()).await?? else {
             return Ok(Claimed::Contended);
         };
+        let (Found::Whole(Record { owner, state, .. }) | Found::Large { owner, state }) = found;
+        if owner == claim.owner && state != RecordState::Completed {
+            return Ok(Claimed::Won);
+        }
         if matches!(found, Found::Large { state: RecordState::Completed, .. }) {
             claim.departure.come_back();
         }
-        Ok(match self.whole(&claim.key, found).await? {
-            Some(record)
-                if record.owner == claim.owner && record.state != RecordState::Completed =>
-            {
-                Claimed::Won
-            }
-            Some(record) => Claimed::Taken(record),
-            None => Claimed::Contended,
-        })
+        Ok(self.whole(&claim.key, found).await?.map_or(Claimed::Contended, Claimed::Taken))
     }
 
     async fn take_over(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
@@ -394,6 +393,17 @@ impl<P: Pool> Store for PostgresStore<P> {
         range: StepRange,
     ) -> Result<Option<Vec<Bytes>>, StoreError> {
         steps::read(&self.inner.database, key, owner, range).await
+    }
+
+    async fn take_due(
+        &self,
+        queue: u32,
+        limit: usize,
+        hold: Duration,
+    ) -> Result<Vec<StorageKey>, StoreError> {
+        let statement = || self.tables().take_due(queue, limit, hold);
+        let rows = self.inner.database.query_alone(Lane::Ordinary, statement).await?;
+        Ok(rows.iter().filter_map(|row| rows::text(row, "key").ok()?.parse().ok()).collect())
     }
 
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {

@@ -8,8 +8,11 @@ CREATE TABLE IF NOT EXISTS {records} (
 );
 -- Null for a record in progress that nobody need act on.
 ALTER TABLE {records} ADD COLUMN IF NOT EXISTS due_at timestamptz DEFAULT 'infinity';
+-- Whose resumers look at the record from `due_at` on. Null if none does.
+ALTER TABLE {records} ADD COLUMN IF NOT EXISTS queue bigint;
 CREATE INDEX IF NOT EXISTS "{stem}_expiry" ON {records} (expires_at);
 CREATE INDEX IF NOT EXISTS "{stem}_open" ON {records} (key) WHERE lease_ends_at IS NOT NULL AND due_at IS NOT NULL;
+CREATE INDEX IF NOT EXISTS "{stem}_due" ON {records} (queue, due_at) WHERE lease_ends_at IS NOT NULL AND queue IS NOT NULL;
 
 -- The latest renewal of each claim that has had one.
 CREATE TABLE IF NOT EXISTS {leases} (

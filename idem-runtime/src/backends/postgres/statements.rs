@@ -237,21 +237,23 @@ impl Tables {
             micros(claims.iter().map(|claim| claim.lease)),
             micros(claims.iter().map(|claim| claim.lease + claim.ttl)),
             list(claims.iter().map(|claim| claim.state.is_open())),
+            list(claims.iter().map(|claim| claim.due.map_or(-1, |due| i64::from(due.queue)))),
+            micros(claims.iter().map(|claim| claim.due.map_or(Duration::ZERO, |due| due.after))),
         ];
         let (records, is_live) = (&self.records, self.is_live());
         let columns = self.columns(Data::UnlessLarge);
         let statement = format!(
             "WITH c AS (\
-               SELECT * FROM unnest($1::text[], $2::text[], $3::text[], $4::int8[], $5::int8[], $6::bool[]) \
-                 c (new_key, new_owner, new_data, lease, lifetime, is_open) \
+               SELECT * FROM unnest($1::text[], $2::text[], $3::text[], $4::int8[], $5::int8[], $6::bool[], $7::int8[], $8::int8[]) \
+                 c (new_key, new_owner, new_data, lease, lifetime, is_open, queue, due_after) \
                LEFT JOIN LATERAL (SELECT {columns}, {is_live} AS is_live FROM {records} r WHERE r.key = c.new_key LIMIT 1) found ON true), \
              won AS (\
-               INSERT INTO {records} (key, owner, data, lease_ends_at, expires_at, due_at) \
+               INSERT INTO {records} (key, owner, data, lease_ends_at, expires_at, queue, due_at) \
                SELECT new_key, decode(new_owner, 'hex'), decode(new_data, 'hex'), \
-                 {NOW} + lease * {MICROSECOND}, {NOW} + lifetime * {MICROSECOND}, CASE WHEN is_open THEN 'infinity'::timestamptz END \
+                 {NOW} + lease * {MICROSECOND}, {NOW} + lifetime * {MICROSECOND}, nullif(queue, -1), \
+                 CASE WHEN queue >= 0 THEN {NOW} + due_after * {MICROSECOND} WHEN is_open THEN 'infinity'::timestamptz END \
                FROM c WHERE key IS NULL ORDER BY new_key COLLATE \"C\" \
-               ON CONFLICT DO NOTHING RETURNING key, encode(owner, 'hex'), false, \
-                 CASE WHEN octet_length(data) < {LARGE} THEN encode(data, 'hex') END, true) \
+               ON CONFLICT DO NOTHING RETURNING key, encode(owner, 'hex'), false, NULL, true) \
              SELECT key, owner, lease_has_ended, data, is_live FROM c WHERE key IS NOT NULL \
              UNION ALL SELECT * FROM won"
         );
@@ -336,7 +338,7 @@ impl Tables {
         let (records, is_previous) = (&self.records, self.is_owners(&claim.key, previous));
         let mut take_over = format!(
             "{note_lock}; \
-             UPDATE {records} r SET owner = {owner}, data = {data}, lease_ends_at = {lease_end}, expires_at = {expiry}, due_at = {due} \
+             UPDATE {records} r SET owner = {owner}, data = {data}, lease_ends_at = {lease_end}, expires_at = {expiry}, queue = {queue}, due_at = {due} \
              WHERE {is_previous} AND {has_ended} AND current_setting('idem.has_lock')::bool; \
              {note_win}; SELECT true WHERE current_setting('idem.has_won')::bool",
             note_lock = note_whether(
@@ -354,7 +356,12 @@ impl Tables {
             data = bytes(Hex(&claim.data)),
             lease_end = from_now(claim.lease),
             expiry = from_now(claim.lease + claim.ttl),
-            due = if claim.state.is_open() { "'infinity'" } else { "NULL" },
+            queue = claim.due.map_or("NULL".to_owned(), |due| due.queue.to_string()),
+            due = match claim.due {
+                Some(due) => from_now(due.after),
+                None if claim.state.is_open() => "'infinity'".to_owned(),
+                None => "NULL".to_owned(),
+            },
             has_ended = match from {
                 Holder::WhoseLeaseHasEnded => self.lease_has_ended(),
                 Holder::Any => "r.lease_ends_at IS NOT NULL".to_owned(),
@@ -410,6 +417,22 @@ impl Tables {
              FROM {renewals} WHERE coalesce(({lease} FOR UPDATE SKIP LOCKED), ({lease}) IS NULL) \
              ON CONFLICT (owner) DO UPDATE SET lease_ends_at = excluded.lease_ends_at, expires_at = excluded.expires_at"
         )
+    }
+
+    /// Returns the `key` of each record that it has put off, longest due first. One whose lease is
+    /// live is not even locked: an update would fail its holder's REPEATABLE READ transaction.
+    pub(super) fn take_due(&self, queue: u32, limit: usize, hold: Duration) -> Sql {
+        let limit = i64::try_from(limit).unwrap_or(i64::MAX);
+        let arguments = [queue.to_string(), limit.to_string(), hold.as_micros().to_string()];
+        let (records, has_ended, is_live) = (&self.records, self.lease_has_ended(), self.is_live());
+        let statement = format!(
+            "WITH due AS (SELECT key, due_at FROM {records} r WHERE queue = $1::int8 AND due_at <= now() \
+               AND lease_ends_at IS NOT NULL AND {has_ended} AND {is_live} \
+               ORDER BY due_at LIMIT $2::int8 FOR UPDATE SKIP LOCKED), \
+             held AS (UPDATE {records} SET due_at = {NOW} + $3::int8 * {MICROSECOND} WHERE key = ANY(ARRAY(SELECT key FROM due))) \
+             SELECT key FROM due ORDER BY due_at"
+        );
+        Sql::new(statement, arguments)
     }
 
     /// Returns a row for each that it deletes.

@@ -4,7 +4,7 @@ use super::PostgresStore;
 use crate::store::StoreError;
 
 const CREATE_INDEX: &str = "CREATE INDEX";
-const INDEXES: [&str; 3] = ["expiry", "open", "leases_expiry"];
+const INDEXES: [&str; 4] = ["expiry", "open", "due", "leases_expiry"];
 
 /// The quoted names of the store's tables.
 ///
@@ -90,7 +90,7 @@ impl Tables {
         format!(
             "SELECT current_setting('server_version_num') AS version, to_regclass('{records}') IS NOT NULL AS has_records, \
                to_regclass('{leases}') IS NOT NULL AND to_regclass('{steps}') IS NOT NULL AND EXISTS \
-                 (SELECT FROM pg_attribute WHERE attrelid = to_regclass('{records}') AND attname = 'due_at') AS is_whole, \
+                 (SELECT FROM pg_attribute WHERE attrelid = to_regclass('{records}') AND attname = 'queue') AS is_whole, \
                EXISTS (SELECT FROM unnest('{{SELECT,INSERT,UPDATE,DELETE}}'::text[]) p \
                  WHERE has_table_privilege(to_regclass('{records}'), p) AND NOT has_table_privilege(to_regclass('{steps}'), p)) AS is_shut_out_of_steps, \
                {} AS has_indexes, quote_ident(current_user) AS user, quote_literal(current_setting('role')) AS role, \
