@@ -97,13 +97,14 @@ impl postgres::Session for Session {
         Ok(rows.pop().map(|row| row.0))
     }
 
-    async fn commit(&mut self) -> QueryResult<()> {
+    async fn commit(&mut self, statements: &str) -> QueryResult<()> {
         if !self.is_outside_savepoints() {
             let cause = "a nested transaction was dropped before its end, and is half done";
             return Err(Error::QueryBuilderError(cause.into()));
         }
-        self.has_begun_to_end = true;
-        Transactions::commit_transaction(self.connection()).await
+        self.execute(&format!("{statements} COMMIT")).await?;
+        *Transactions::transaction_manager_status_mut(self.connection()) = Default::default();
+        Ok(())
     }
 
     async fn roll_back(&mut self) -> QueryResult<()> {

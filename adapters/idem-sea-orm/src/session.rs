@@ -79,8 +79,9 @@ impl postgres::Session for Session {
         row.map(|row| row.try_get_by_index(0)).transpose()
     }
 
-    async fn commit(&mut self) -> Result<(), DbErr> {
-        self.execute("COMMIT AND CHAIN").await.inspect(|()| self.has_committed = true)
+    async fn commit(&mut self, statements: &str) -> Result<(), DbErr> {
+        let commit = format!("{statements} COMMIT AND CHAIN");
+        self.execute(&commit).await.inspect(|()| self.has_committed = true)
     }
 
     async fn roll_back(&mut self) -> Result<(), DbErr> {

@@ -18,7 +18,7 @@ impl postgres::Connect for Pool {
     type Connection = Connection;
 
     async fn connect(&self) -> sqlx::Result<Connection> {
-        // A completion's statement holds a response.
+        // The service's log is for its own statements.
         let unlogged = (*self.0.connect_options()).clone().disable_statement_logging();
         // Only a pool can run the service's `after_connect`.
         let opener = self.0.options().clone().min_connections(0).max_connections(1);
@@ -41,6 +41,17 @@ impl postgres::Connection for Connection {
 
     async fn query(&mut self, statements: String) -> sqlx::Result<Vec<Row>> {
         Ok(self.0.fetch_all(&*statements).await?.into_iter().map(Row).collect())
+    }
+
+    async fn fetch(
+        &mut self,
+        statement: String,
+        parameters: &[String],
+        may_keep: bool,
+    ) -> sqlx::Result<Vec<Row>> {
+        let unbound = sqlx::query(&statement).persistent(may_keep);
+        let query = parameters.iter().fold(unbound, |query, text| query.bind(text));
+        Ok(query.fetch_all(&mut self.0).await?.into_iter().map(Row).collect())
     }
 
     async fn close(self) {

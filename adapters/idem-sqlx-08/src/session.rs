@@ -94,12 +94,15 @@ impl postgres::Session for Session {
         query.fetch_optional(self.held()).await
     }
 
-    async fn commit(&mut self) -> sqlx::Result<()> {
+    /// sqlx can stop counting a transaction only by ending one. So this leaves it an empty one, whose
+    /// rollback goes out with the test of the connection on its way back to the pool.
+    async fn commit(&mut self, statements: &str) -> sqlx::Result<()> {
         if self.is_given_up() {
             return Err(io::Error::other(GIVEN_UP).into());
         }
-        for _ in 0..Transactions::get_transaction_depth(self.held()) {
-            Transactions::commit(self.held()).await?;
+        self.execute(&format!("{statements} COMMIT AND CHAIN")).await?;
+        while !self.is_given_up() {
+            Transactions::start_rollback(self.held());
         }
         Ok(())
     }

@@ -26,6 +26,7 @@
 
 mod own_connections;
 mod session;
+mod unlogged;
 
 use idem_runtime::{PostgresStore, postgres};
 

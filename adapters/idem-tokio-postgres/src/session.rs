@@ -76,8 +76,8 @@ impl postgres::Session for Session {
         Ok(rows.first().map(|row| row.try_get(0)).transpose()?)
     }
 
-    async fn commit(&mut self) -> Result<(), PoolError> {
-        self.execute("COMMIT").await
+    async fn commit(&mut self, statements: &str) -> Result<(), PoolError> {
+        self.execute(&format!("{statements} COMMIT")).await
     }
 
     async fn roll_back(&mut self) -> Result<(), PoolError> {

@@ -32,7 +32,7 @@ async fn only_the_loggers_that_the_manual_names_show_a_response() {
         (sea_orm::client(), None),
         (deadpool::client(), Some("DEBUG tokio_postgres::query")),
         (bb8::client(), Some("DEBUG tokio_postgres::query")),
-        (tokio_postgres::client(), Some("DEBUG tokio_postgres::simple_query")),
+        (tokio_postgres::client(), None),
     ] {
         let (bench, logs) = (Bench::new(client).await, Logs::capture());
         for has_tx in [false, true] {

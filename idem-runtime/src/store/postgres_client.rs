@@ -64,9 +64,9 @@ pub trait Session: Send + 'static {
         parameters: &[&[u8]],
     ) -> impl Future<Output = Result<Option<bool>, Self::Error>> + Send;
 
-    /// Commits the whole transaction, or fails. Releasing a savepoint that the handler has left
-    /// open is not enough.
-    fn commit(&mut self) -> impl Future<Output = Result<(), Self::Error>> + Send;
+    /// Sends `statements`, which end in a semicolon, and a `COMMIT` of the whole transaction as one
+    /// simple query. Releasing a savepoint that the handler has left open is not enough.
+    fn commit(&mut self, statements: &str) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
     /// Rolls the whole transaction back. It may follow any call that failed or was dropped, and
     /// `execute` may follow it. If the client has lost count of the transaction, it must fail.
@@ -98,23 +98,33 @@ pub trait Connect: Pool {
 
 /// One of the store's own connections. Dropping it must close it, without waiting for the server.
 pub trait Connection: Send + 'static {
-    /// A row of a simple query.
+    /// A row that `query` or `fetch` returns.
     type Row: Row;
     /// The same as the pool's.
     type Error;
 
-    /// Sends statements as one simple query, and returns the rows of them all. The single round
-    /// trip matters: a process that freezes then holds no lock that other keys wait for.
+    /// Sends statements as one simple query, and returns the rows of them all.
     fn query(
         &mut self,
         statements: String,
+    ) -> impl Future<Output = Result<Vec<Self::Row>, Self::Error>> + Send;
+
+    /// Runs one statement whose parameters and columns are all `text`, and returns its rows once the
+    /// server is ready for the next. Declare each parameter's type: the statement may not use them all.
+    ///
+    /// Keep it prepared only if `may_keep`. The parameters hold responses, so keep them out of logs.
+    fn fetch(
+        &mut self,
+        statement: String,
+        parameters: &[String],
+        may_keep: bool,
     ) -> impl Future<Output = Result<Vec<Self::Row>, Self::Error>> + Send;
 
     /// Tells the server, and closes.
     fn close(self) -> impl Future<Output = ()> + Send;
 }
 
-/// A row of a simple query.
+/// A row that one of the store's own connections has read.
 pub trait Row: Send + Sync + 'static {
     /// A column in Postgres's text format, whatever its type, or `None` if it is null.
     ///

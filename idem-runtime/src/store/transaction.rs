@@ -31,6 +31,7 @@ pub struct StepEntry {
 #[cfg_attr(not(feature = "postgres-base"), allow(dead_code))]
 pub struct Fence {
     pub(crate) owner: OwnerToken,
+    #[cfg_attr(not(feature = "sqlite-base"), allow(dead_code))]
     pub(crate) lease: Duration,
     pub(crate) store_timeout: Duration,
 }
@@ -61,6 +62,11 @@ pub trait Lender: Store + Clone {
         fence: Option<Fence>,
         settings: &TxSettings,
     ) -> impl Future<Output = Result<Self::Open, Self::Error>> + Send;
+
+    /// Comes before each loan of the connection but the first.
+    fn lend_again(_: &mut Self::Open) -> impl Future<Output = Result<(), Self::Error>> + Send {
+        async { Ok(()) }
+    }
 }
 
 /// Dropping one, or one of its futures, commits nothing that was not already on its way.

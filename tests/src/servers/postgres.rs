@@ -164,13 +164,20 @@ pub struct PgBouncer {
 }
 
 impl PgBouncer {
+    /// By default it refuses a startup parameter that sqlx sends.
+    pub const FOR_SQLX_POOLS: &str = "ignore_startup_parameters = extra_float_digits";
+
     pub fn before(server: &Postgres) -> Self {
+        Self::with(server, "")
+    }
+
+    pub fn with(server: &Postgres, setting: &str) -> Self {
         let (folder, port) = (folder(), free_port());
         let settings = format!(
             "[databases]\n* = host=127.0.0.1 port={} user=postgres\n\
              [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n\
              pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n\
-             ignore_startup_parameters = extra_float_digits\n",
+             {setting}\n",
             server.port
         );
         std::fs::write(folder.path().join("pgbouncer.ini"), settings).unwrap();

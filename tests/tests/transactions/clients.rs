@@ -13,7 +13,7 @@ use sqlx::PgPool;
 enum Flaw {
     CountsRows,
     HidesFailedCommits,
-    CommitsForARollback,
+    HidesFailedStatements,
 }
 
 /// A pool or one of its sessions.
@@ -55,7 +55,8 @@ impl<S: Session<Error = sqlx::Error>> Session for Flawed<S> {
     fn connection(&mut self) {}
 
     async fn execute(&mut self, statements: &str) -> sqlx::Result<()> {
-        self.0.execute(statements).await
+        let executed = self.0.execute(statements).await;
+        if self.1 == Flaw::HidesFailedStatements { Ok(()) } else { executed }
     }
 
     async fn fetch_bool(&mut self, sql: &str, parameters: &[&[u8]]) -> sqlx::Result<Option<bool>> {
@@ -63,8 +64,8 @@ impl<S: Session<Error = sqlx::Error>> Session for Flawed<S> {
         Ok(row.map(|value| value || self.1 == Flaw::CountsRows))
     }
 
-    async fn commit(&mut self) -> sqlx::Result<()> {
-        let committed = self.0.commit().await;
+    async fn commit(&mut self, statements: &str) -> sqlx::Result<()> {
+        let committed = self.0.commit(statements).await;
         if committed.is_err() && self.1 == Flaw::HidesFailedCommits {
             return self.0.roll_back().await;
         }
@@ -72,10 +73,7 @@ impl<S: Session<Error = sqlx::Error>> Session for Flawed<S> {
     }
 
     async fn roll_back(&mut self) -> sqlx::Result<()> {
-        match self.1 {
-            Flaw::CommitsForARollback => self.0.commit().await,
-            _ => self.0.roll_back().await,
-        }
+        self.0.roll_back().await
     }
 
     async fn give_back(self) {
@@ -92,7 +90,7 @@ async fn sqlx_conforms_and_a_flawed_client_does_not() {
     for (flaw, check) in [
         (Flaw::CountsRows, "fence"),
         (Flaw::HidesFailedCommits, "failed_commit"),
-        (Flaw::CommitsForARollback, "roll_back"),
+        (Flaw::HidesFailedStatements, "failed_statement"),
     ] {
         let flawed = store.clone().with_transactions_from(Flawed(pool.clone(), flaw));
         let failures = conformance::check(flawed).await.unwrap_err().to_string();

@@ -3,6 +3,7 @@
 use futures_util::FutureExt;
 use idem_runtime::{Error, Idempotency, Operation, PostgresStore, RunError, SqliteStore};
 use idem_tests::{
+    rig::order,
     servers::{PgBouncer, Postgres},
     stores::SqliteFile,
 };
@@ -118,6 +119,24 @@ async fn on_postgres_nothing_commits() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql and pgbouncer"]
+async fn on_postgres_a_commit_of_the_handlers_fails_once_it_has_borrowed_twice() {
+    let server = Postgres::shared();
+    let pooler = PgBouncer::before(server);
+    for url in [server.database(), server.through(pooler.port, &server.database())] {
+        let ledger = Ledger::postgres_at(&url).await;
+        let rig = ledger.plain();
+        for ending in ["COMMIT", "END", "COMMIT AND CHAIN", "SAVEPOINT a; COMMIT; BEGIN"] {
+            let request = order("k").header("x-after", ending);
+            rig.send(&request).await.assert_error(503, "commit_failed");
+            assert_eq!(ledger.count().await, 0, "{ending}");
+        }
+        let savepoint = order("k").header("x-before", "SAVEPOINT a; SELECT 1 / 0");
+        rig.send(&savepoint.header("x-after", "ROLLBACK TO a")).await.assert_ran(201);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs postgresql"]
 async fn on_postgres_every_ending_gives_the_connection_back_as_it_was() {
     let (ledger, pool) = postgres(&Postgres::shared().database()).await;
@@ -145,13 +164,16 @@ async fn on_postgres_every_ending_gives_the_connection_back_as_it_was() {
 #[ignore = "needs postgresql and pgbouncer"]
 async fn behind_a_pooler_the_tx_lends_nothing_more_and_no_setting_leaks() {
     let server = Postgres::shared();
-    let (pooler, url) = (PgBouncer::before(server), server.database());
+    let (pooler, url) = (PgBouncer::with(server, PgBouncer::FOR_SQLX_POOLS), server.database());
     // It looks like sqlx's startup parameter, but is none.
     let name = url.rsplit('/').next().unwrap();
     server.run(&[&format!("ALTER DATABASE {name} SET extra_float_digits = 2")]);
     let (ledger, _) = postgres(&server.through(pooler.port, &url)).await;
-    for mishap in [Mishap::CancelledBegin, Mishap::FailedBegin] {
-        carry_on!(ledger, sqlx::Postgres, mishap, |tx, db| tx.connection().await.unwrap());
+    for mishap in [Mishap::CancelledBegin, Mishap::FailedBegin, Mishap::Sent("ROLLBACK")] {
+        carry_on!(ledger, sqlx::Postgres, mishap, |tx, db| match tx.connection().await {
+            Ok(db) => db,
+            Err(_) => continue,
+        });
     }
 
     let others = PgPool::connect(&server.through(pooler.port, &url)).await.unwrap();

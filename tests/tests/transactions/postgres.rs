@@ -23,7 +23,7 @@ async fn behind_a_proxy() -> (Proxy, Ledger, Ledger) {
 }
 
 fn is_commit(piece: &[u8]) -> bool {
-    contains(piece, "COMMIT\0")
+    contains(piece, "the lease was lost")
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -4,6 +4,7 @@ mod engine;
 mod postgres_links;
 mod postgres_load;
 mod postgres_locks;
+mod postgres_neighbours;
 mod postgres_roles;
 
 use futures_util::future::join_all;

@@ -6,7 +6,7 @@ use idem_tests::servers::{PgBouncer, Postgres};
 
 async fn it_works_behind_a_transaction_pooler(bench: Bench) {
     let server = Postgres::shared();
-    let pooler = PgBouncer::before(server);
+    let pooler = PgBouncer::with(server, PgBouncer::FOR_SQLX_POOLS);
     let rig =
         bench.on((bench.client.store)(server.through(pooler.port, &bench.direct_url), 4).await);
     for is_replay in [false, true] {

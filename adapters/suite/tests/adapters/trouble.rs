@@ -9,7 +9,7 @@ const BALANCE: &str = "CREATE TABLE balance AS SELECT 0 AS amount";
 const LOCK_AND_INSERT: &[&str] = &["sql: UPDATE balance SET amount = amount + 1", "sql: INSERT"];
 
 fn is_commit(piece: &[u8]) -> bool {
-    contains(piece, "COMMIT\0") || contains(piece, "COMMIT AND CHAIN\0")
+    contains(piece, "the lease was lost")
 }
 
 async fn after_a_commit_whose_reply_was_lost_nothing_runs_again(bench: Bench) {

@@ -13,7 +13,7 @@ use super::{
     connections::Lane,
     database::{Database, backoff_from_a_lock},
     rows::{self, Found, Row},
-    sql::Sql,
+    sql::{Sql, Statement},
     trouble::Trouble,
 };
 use crate::{
@@ -107,10 +107,10 @@ fn may_be_over_one_row(error: &StoreError) -> bool {
     matches!(Trouble::behind(error), Some(Trouble::Locked | Trouble::Slow | Trouble::BadRow))
 }
 
-async fn query(
+async fn query<S: Into<Sql>>(
     database: &Arc<Database>,
     company: Company,
-    statements: impl Fn() -> Sql,
+    statements: impl Fn() -> S,
 ) -> Result<Vec<Row>, StoreError> {
     match company {
         Company::Together => database.query_together(statements).await,
@@ -133,18 +133,13 @@ impl Batched for Claim {
         company: Company,
     ) -> Replies<Self::Output> {
         let tables = &database.tables;
-        let statement = |clears_first: bool| {
-            let wanted: Vec<_> = claims.iter().filter(|claim| claim.departure.depart()).collect();
-            match clears_first {
-                false => tables.claim(&wanted),
-                true => tables.claim(&wanted).after(tables.clear(&wanted)),
-            }
-        };
+        let wanted = || Vec::from_iter(claims.iter().filter(|claim| claim.departure.depart()));
         let is_live = |row: &Row| rows::is_true(row, "is_live").unwrap_or(true);
-        let mut rows = query(database, company, || statement(false)).await?;
+        let mut rows = query(database, company, || tables.claim(&wanted())).await?;
         // Only in the seconds between a record's expiry and its sweep. Winners find themselves.
         if !rows.iter().all(is_live) {
-            rows = query(database, company, || statement(true)).await?;
+            query(database, company, || tables.clear(&wanted())).await?;
+            rows = query(database, company, || tables.claim(&wanted())).await?;
             rows.retain(is_live);
         }
         let by_key = rows.iter().map(|row| Ok((rows::text(row, "key")?, row)));
@@ -174,7 +169,7 @@ pub(super) async fn effects(
     database: &Arc<Database>,
     company: Company,
     holdings: &[Holding<'_>],
-    statement: impl Fn() -> Sql,
+    statement: impl Fn() -> Statement,
 ) -> Result<Vec<Effect>, StoreError> {
     let changed = query(database, company, statement).await?;
     let changed: HashSet<_> = changed.iter().map(rows::holding).collect::<Result<_, _>>()?;
@@ -193,7 +188,7 @@ pub(super) async fn look_up(
     if holdings.is_empty() {
         return Ok(Vec::new());
     }
-    let rows = query(database, company, || database.tables.find_owned(holdings).into()).await?;
+    let rows = query(database, company, || database.tables.find_owned(holdings)).await?;
     let found =
         rows.iter().map(|row| Ok((rows::holding(row)?, rows::is_true(row, "is_completed")?)));
     let found: HashMap<_, _> = found.collect::<Result<_, StoreError>>()?;

@@ -1,17 +1,11 @@
 //! The statements with which a handler's transaction begins, on any client.
 
-use std::{error::Error, fmt::Write, io, iter};
+use std::{fmt::Write, io};
 
-use super::{
-    PostgresStore,
-    loan::{GUARD, Loan},
-    tag::Tag,
-};
+use super::{PostgresStore, loan::Loan, sql::SQL, tag::Tag, trouble::mentions};
 use crate::store::{TxSettings, postgres_client::Pool};
 
 const ELSEWHERE: &str = "this pool leads to another database than the one that has idem's records, so nothing can commit through it";
-const IF_READ_ONLY: &str =
-    "WHEN current_setting('transaction_read_only') = 'on' THEN 'the server is read-only'";
 
 impl<P: Pool> PostgresStore<P> {
     /// Borrows a connection that leads to the records, and begins a transaction on it.
@@ -31,13 +25,8 @@ impl<P: Pool> PostgresStore<P> {
         Ok(loan)
     }
 
-    /// The checks have a transaction of their own, because a snapshot would keep the handler from
-    /// choosing its isolation level. One fails by casting its message to a number.
     async fn borrow_unless(&self, tag: Tag, further_check: &str) -> Result<Loan<P>, P::Error> {
-        let statements = format!(
-            "SELECT (CASE {IF_READ_ONLY} {further_check} END)::int; {GUARD}; COMMIT; BEGIN READ WRITE; \
-             SET LOCAL idem.in_transaction = true; SET LOCAL application_name = '{tag}'"
-        );
+        let statements = SQL.begin.fill(&[("further_check", &further_check), ("tag", &tag)]);
         Loan::begin(&*self.pool, &self.inner.database.connections.scout, tag, &statements).await
     }
 
@@ -57,11 +46,6 @@ impl<P: Pool> PostgresStore<P> {
         tracing::error!("{ELSEWHERE}");
         Err(P::error(io::Error::other(ELSEWHERE)))
     }
-}
-
-fn mentions(error: &(dyn Error + 'static), text: &str) -> bool {
-    iter::successors(Some(error), |error| (*error).source())
-        .any(|error| error.to_string().contains(text))
 }
 
 fn set_local(settings: &TxSettings) -> String {

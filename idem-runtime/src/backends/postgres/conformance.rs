@@ -17,7 +17,7 @@ use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::time::{sleep, timeout};
 
-use super::{PostgresStore, connections::Lane, transaction::PostgresTransaction};
+use super::{PostgresStore, connections::Lane, session::Limits, transaction::PostgresTransaction};
 pub use crate::store::conformance::Failures;
 use crate::store::{
     AnyStore, Claim, OwnerToken, Record, RecordState, StoreError, TxSettings,
@@ -127,17 +127,19 @@ impl<P: Pool> Trial<P> {
         self.is_untouched("an aborted transaction must leave nothing").await
     }
 
-    /// The statement returns no row for another owner, and `false` for a record that is gone.
     async fn fence(&self) -> Checked {
         let stranger = Completion { owner: OwnerToken::random(), ..self.completion() };
         let gone = Completion { key: self.subject.sibling().key, ..self.completion() };
         for completion in [stranger, gone] {
             let commit =
                 self.begin().await?.commit(Some(FencedWrite::Complete(completion))).await?;
-            let rule = "`fetch_bool` must return the row's boolean, and `None` without a row";
+            let rule = "`commit` must fail with the server's message if one of its statements does";
             ensure(matches!(commit, Commit::FencedOut), rule)?;
         }
-        Ok(())
+        let another = self.begin_with("ROLLBACK AND CHAIN").await?;
+        let commit = another.commit(Some(FencedWrite::Complete(self.completion()))).await;
+        let is_aborted = commit.is_err_and(|error| error.is_aborted());
+        ensure(is_aborted, "`fetch_bool` must return the row's `false`")
     }
 
     async fn roll_back(&self) -> Checked {
@@ -169,8 +171,9 @@ impl<P: Pool> Trial<P> {
 
     async fn sqlstate(&self) -> Checked {
         let connections = &self.store.inner.database.connections;
-        let refused =
-            connections.send(Lane::Ordinary, TIME_LIMIT, || "SELECT 1 / 0".to_owned()).await;
+        let refused = connections
+            .send(Lane::Ordinary, Limits::of(TIME_LIMIT), || "SELECT 1 / 0".to_owned())
+            .await;
         let has_code = refused.is_err_and(|error| error.sqlstate() == Some("22012"));
         ensure(has_code, "`sqlstate` must give the server's code")
     }

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use super::rows::Row;
 use crate::store::{
     StoreError,
-    postgres_client::{Connect, Connection},
+    postgres_client::{self, Connect, Connection},
 };
 
 /// How long the server may take to accept a connection, or to answer the scout.
@@ -26,6 +26,13 @@ pub(super) trait AnyConnect: Send + Sync {
 
 pub(super) trait AnyConnection: Send {
     fn send(&mut self, statements: String) -> BoxFuture<'_, Result<Vec<Row>, StoreError>>;
+
+    fn fetch<'a>(
+        &'a mut self,
+        statement: String,
+        parameters: &'a [String],
+        may_keep: bool,
+    ) -> BoxFuture<'a, Result<Vec<Row>, StoreError>>;
 
     fn hang_up(self: Box<Self>) -> BoxFuture<'static, ()>;
 }
@@ -51,15 +58,27 @@ struct Opened<C: Connect>(C::Connection);
 
 impl<C: Connect> AnyConnection for Opened<C> {
     fn send(&mut self, statements: String) -> BoxFuture<'_, Result<Vec<Row>, StoreError>> {
-        Box::pin(async {
-            let rows = self.0.query(statements).await.map_err(with_code::<C>)?;
-            Ok(rows.into_iter().map(|row| Box::new(row) as Row).collect())
+        Box::pin(async { self.0.query(statements).await.map(erase).map_err(with_code::<C>) })
+    }
+
+    fn fetch<'a>(
+        &'a mut self,
+        statement: String,
+        parameters: &'a [String],
+        may_keep: bool,
+    ) -> BoxFuture<'a, Result<Vec<Row>, StoreError>> {
+        Box::pin(async move {
+            self.0.fetch(statement, parameters, may_keep).await.map(erase).map_err(with_code::<C>)
         })
     }
 
     fn hang_up(self: Box<Self>) -> BoxFuture<'static, ()> {
         Box::pin(self.0.close())
     }
+}
+
+fn erase(rows: Vec<impl postgres_client::Row>) -> Vec<Row> {
+    rows.into_iter().map(|row| Box::new(row) as Row).collect()
 }
 
 fn with_code<C: Connect>(error: C::Error) -> StoreError {

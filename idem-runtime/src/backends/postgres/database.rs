@@ -13,8 +13,9 @@ use super::{
     connector::Connector,
     identity::Identity,
     rows::Row,
+    session::Limits,
     setup::{Login, Setup},
-    sql::Sql,
+    sql::{Sql, Statement},
     tables::Tables,
     trouble::Trouble,
 };
@@ -36,6 +37,10 @@ const SEARCH_TIME_LIMIT: Duration = Duration::from_mins(2);
 const BATCH_ROW_WAIT: Duration = Duration::from_millis(20);
 /// A call that is alone pauses without its connection, and tries again.
 const LONE_ROW_WAIT: Duration = Duration::from_millis(1);
+
+/// A sweep gives way to a locked table at once: the next one does its work.
+const SWEEP_LIMITS: Limits =
+    Limits { table_wait: Duration::from_millis(100), ..Limits::of(BULK_TIME_LIMIT) };
 
 /// Looking for steps without a record reads all steps, so it is done in one sweep of so many.
 const SWEEPS_PER_SEARCH: u32 = 6;
@@ -113,8 +118,8 @@ impl Database {
         self: &Arc<Self>,
         statements: impl Fn() -> S,
     ) -> Result<Vec<Row>, StoreError> {
-        let sql = || statements().into().after(self.tables.enter(BATCH_ROW_WAIT));
-        self.send(Lane::Ordinary, TIME_LIMIT, sql).await
+        let limits = Limits { row_wait: BATCH_ROW_WAIT, ..Limits::of(TIME_LIMIT) };
+        self.send(Lane::Ordinary, limits, statements).await
     }
 
     /// Tries one call until it is through, without keeping a connection from anyone else.
@@ -123,11 +128,11 @@ impl Database {
         mut lane: Lane,
         statements: impl Fn() -> S,
     ) -> Result<Vec<Row>, StoreError> {
-        let sql = || statements().into().after(self.tables.enter(LONE_ROW_WAIT));
         let mut time_limit = if lane == Lane::Bulk { BULK_TIME_LIMIT } else { TIME_LIMIT };
         let mut backoff = backoff_from_a_lock();
         loop {
-            let answer = self.send(lane, time_limit, sql).await;
+            let limits = Limits { row_wait: LONE_ROW_WAIT, ..Limits::of(time_limit) };
+            let answer = self.send(lane, limits, &statements).await;
             match answer.as_ref().err().and_then(Trouble::behind) {
                 Some(Trouble::Locked) => tokio::time::sleep(backoff.pause()).await,
                 Some(Trouble::Slow) => (lane, time_limit) = (Lane::Bulk, time_limit * 2),
@@ -143,28 +148,27 @@ impl Database {
         is_quick: bool,
     ) -> Result<Vec<Row>, StoreError> {
         if is_quick {
-            return self.send(Lane::Ordinary, TIME_LIMIT, || statement.to_owned()).await;
+            return self
+                .send(Lane::Ordinary, Limits::of(TIME_LIMIT), || statement.to_owned())
+                .await;
         }
         let _turn = self.searching.lock().await;
-        self.send(Lane::Bulk, SEARCH_TIME_LIMIT, || statement.to_owned()).await
+        self.send(Lane::Bulk, Limits::of(SEARCH_TIME_LIMIT), || statement.to_owned()).await
     }
 
-    /// Renewals wait for no lock, and for no disk or standby either. A crash or failover that loses
-    /// one has kept its holder from renewing for longer than that anyway.
+    /// Renewals wait for no lock, not even on a table.
     pub(super) async fn query_for_renewals(
         self: &Arc<Self>,
-        statement: impl Fn() -> String,
+        statement: impl Fn() -> Statement,
     ) -> Result<Vec<Row>, StoreError> {
-        let wait = BATCH_ROW_WAIT.as_millis();
-        let settings =
-            format!("SET LOCAL synchronous_commit = off; SET LOCAL lock_timeout = {wait}");
-        self.send(Lane::Renewals, BULK_TIME_LIMIT, || format!("{settings}; {}", statement())).await
+        let limits = Limits { table_wait: BATCH_ROW_WAIT, ..Limits::of(BULK_TIME_LIMIT) };
+        self.send(Lane::Renewals, limits, statement).await
     }
 
     async fn send<S: Into<Sql>>(
         self: &Arc<Self>,
         lane: Lane,
-        time_limit: Duration,
+        limits: Limits,
         sql: impl Fn() -> S,
     ) -> Result<Vec<Row>, StoreError> {
         // Starts the sweeps again if the runtime that had them has ended.
@@ -172,7 +176,7 @@ impl Database {
         let mut may_create = true;
         loop {
             self.prepare().await?;
-            match self.connections.send(lane, time_limit, &sql).await {
+            match self.connections.send(lane, limits, &sql).await {
                 Err(error) if may_create && Trouble::of(&error) == Trouble::MissingTable => {
                     self.is_prepared.store(false, SeqCst);
                     may_create = false;
@@ -195,14 +199,13 @@ impl Chore for Database {
 
     async fn run(self: &Arc<Self>) -> Tick {
         let delete_batch = || async {
-            // It gives way to a locked table at once: the next sweep does its work.
-            let sql = || format!("SET LOCAL lock_timeout = 100; {}", self.tables.sweep());
-            Ok(self.send(Lane::Bulk, BULK_TIME_LIMIT, sql).await?.len() as u64)
+            let sql = || self.tables.sql.sweep.text().to_owned();
+            Ok(self.send(Lane::Bulk, SWEEP_LIMITS, sql).await?.len() as u64)
         };
         if self.sweeps.fetch_add(1, SeqCst).is_multiple_of(SWEEPS_PER_SEARCH) {
-            let sql = || format!("SET LOCAL lock_timeout = 100; {}", self.tables.sweep_steps());
+            let sql = || self.tables.sql.sweep_steps.text().to_owned();
             if let Ok(Err(error)) =
-                tokio::time::timeout(SEARCH_TIME_LIMIT, self.send(Lane::Bulk, BULK_TIME_LIMIT, sql))
+                tokio::time::timeout(SEARCH_TIME_LIMIT, self.send(Lane::Bulk, SWEEP_LIMITS, sql))
                     .await
             {
                 tracing::warn!(%error, "cannot sweep steps");

@@ -8,6 +8,7 @@ use std::{
 use super::{
     connections::{Connections, Lane},
     rows,
+    session::Limits,
 };
 use crate::{store::StoreError, support::lock};
 
@@ -31,10 +32,9 @@ impl Identity {
         if let Some(known) = lock(&self.known).clone() {
             return Ok(known);
         }
-        // A standby refuses the first statement, and its connection is replaced.
-        let ask =
-            || format!("SET TRANSACTION READ WRITE; SELECT quote_literal({EXPRESSION}) AS id");
-        let rows = self.connections.send(Lane::Ordinary, TIME_LIMIT, ask).await?;
+        // A standby refuses to begin a write, and its connection is replaced.
+        let ask = || format!("SELECT txid_current(), quote_literal({EXPRESSION}) AS id");
+        let rows = self.connections.send(Lane::Ordinary, Limits::of(TIME_LIMIT), ask).await?;
         let identity = rows::text(rows.first().ok_or_else(StoreError::unreadable)?, "id")?;
         Ok(lock(&self.known).insert(identity.to_owned()).clone())
     }

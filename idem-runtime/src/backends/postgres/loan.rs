@@ -7,7 +7,11 @@ use std::{io, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{scout::Scout, tag::Tag};
+use super::{
+    scout::Scout,
+    sql::SQL,
+    tag::{Backend, Tag},
+};
 use crate::{
     store::postgres_client::{Pool, Session},
     support::task,
@@ -21,23 +25,6 @@ const TIME_TO_RETURN: Duration = Duration::from_secs(5);
 const TIME_TO_FIND_ONE: Duration = Duration::from_secs(30);
 const TRIES: u32 = 3;
 
-/// Makes the session read-only outside the transaction that follows. sqlx rolls that transaction
-/// back when a nested `begin` fails or is dropped, and each later write would commit by itself.
-///
-/// Behind a pooler this would reach other clients. So it takes a backend whose own startup message
-/// had sqlx's `extra_float_digits`, which poolers drop or replay as a `SET`. Finding that out is
-/// slow, so the backend remembers the answer. It also takes a default that a reset brings back.
-pub(super) const GUARD: &str = "SELECT set_config('default_transaction_read_only', 'on', false) WHERE CASE \
-    WHEN current_setting('extra_float_digits') = '1' THEN false \
-    WHEN coalesce(nullif(current_setting('idem.is_direct', true), ''), set_config('idem.is_direct', \
-      (SELECT (source = 'client')::text FROM pg_show_all_settings() WHERE name = 'extra_float_digits'), false))::bool \
-    THEN set_config('default_transaction_read_only', NULL, true) = 'off' END";
-
-/// An expression that undoes [`GUARD`], once its transaction commits.
-pub(super) const LIFT_GUARD: &str = "CASE WHEN current_setting('idem.is_direct', true) = 'true' \
-    AND current_setting('default_transaction_read_only') = 'on' \
-    THEN set_config('default_transaction_read_only', NULL, false) END";
-
 /// Dropping it rolls back, in the background.
 pub(super) struct Loan<P: Pool> {
     /// Empty only while the loan is dropped.
@@ -50,8 +37,10 @@ pub(super) struct Loan<P: Pool> {
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Open,
-    /// The session may still be read-only.
+    /// The session is as it was before, but the client still counts a transaction, which is empty.
     RolledBack,
+    /// Someone else had ended the transaction, and the session has yet to be restored.
+    Abandoned,
     Committed,
 }
 
@@ -91,43 +80,52 @@ impl<P: Pool> Loan<P> {
         executed.unwrap_or_else(went_silent::<P>)
     }
 
-    /// The transaction must have run [`LIFT_GUARD`].
-    pub(super) async fn commit(mut self) -> Result<(), P::Error> {
-        self.session().commit().await.inspect(|()| self.state = State::Committed)
+    /// `statements` come first, and must restore the session.
+    pub(super) async fn commit(&mut self, statements: &str) -> Result<(), P::Error> {
+        self.session().commit(statements).await.inspect(|()| self.state = State::Committed)
     }
 
     pub(super) async fn roll_back(mut self) {
-        if self.session().roll_back().await.is_ok() {
-            self.state = State::RolledBack;
-        }
+        self.state = roll_back(self.session()).await;
     }
 }
 
 impl<P: Pool> Drop for Loan<P> {
     fn drop(&mut self) {
         let Some(mut session) = self.session.take() else { return };
-        let (state, tag, scout) = (self.state, self.tag, Arc::clone(&self.scout));
+        let (mut state, tag, scout) = (self.state, self.tag, Arc::clone(&self.scout));
         task::spawn(async move {
             if state == State::Open {
-                match scout.watch(tag, PATIENCE, session.roll_back()).await {
-                    Some(Ok(())) => {}
-                    Some(Err(_)) => return,
-                    None => return scout.end_sessions(vec![tag]),
+                match scout.watch(tag, PATIENCE, roll_back(&mut session)).await {
+                    Some(ended) => state = ended,
+                    None => return scout.end_sessions(vec![Backend { tag, is_direct: false }]),
                 }
             }
-            let give_back = async {
-                if state == State::Committed || lift_guard(&mut session).await {
-                    session.give_back().await;
-                }
-            };
-            timeout(TIME_TO_RETURN, give_back).await.ok();
+            timeout(TIME_TO_RETURN, give_back(session, state)).await.ok();
         });
     }
 }
 
-/// In a transaction, which also ends any that an adapter has chained to its rollback.
-async fn lift_guard(session: &mut impl Session) -> bool {
-    session.execute(&format!("BEGIN; SELECT {LIFT_GUARD}; COMMIT")).await.is_ok()
+/// In one message, since behind a pooler the next would reach another backend.
+async fn roll_back(session: &mut impl Session) -> State {
+    let statements = format!("ROLLBACK AND CHAIN; {} COMMIT AND CHAIN", SQL.restore.text());
+    match session.execute(&statements).await {
+        Ok(()) => State::RolledBack,
+        Err(_) => State::Abandoned,
+    }
+}
+
+/// A failure closes the connection.
+async fn give_back(mut session: impl Session, state: State) -> Option<()> {
+    if state != State::Committed {
+        session.roll_back().await.ok()?;
+    }
+    if state == State::Abandoned {
+        // The commit also ends any transaction that an adapter has chained to its rollback.
+        session.execute(&format!("BEGIN; {} COMMIT", SQL.restore.text())).await.ok()?;
+    }
+    session.give_back().await;
+    Some(())
 }
 
 fn went_silent<P: Pool>() -> Result<(), P::Error> {

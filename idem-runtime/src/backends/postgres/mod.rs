@@ -13,6 +13,7 @@ mod loan;
 mod operator;
 mod rows;
 mod scout;
+mod session;
 mod setup;
 mod sql;
 mod sqlx_client;
@@ -46,6 +47,7 @@ use self::{
     connector::Connector,
     database::Database,
     rows::Found,
+    sql::Sql,
     statements::{Data, Holder, OldTransaction},
     tables::Tables,
     trouble::Trouble,
@@ -130,7 +132,7 @@ impl PostgresStore {
             .map_err(|error| StoreError::context("the Postgres URL is not valid", error))?;
         let tables = Tables::new(&table)?;
         // A pool would retry a refused connection until it timed out, and then report only that.
-        dial::first_contact("Postgres", url, options.connect()).await?.close().await.ok();
+        let options = dial::first_contact("Postgres", url, accepted(options)).await?;
         let store = Self::with_tables(PgPoolOptions::new().connect_lazy_with(options), tables);
         if if_missing == IfMissing::Fail {
             store.inner.database.create_no_tables();
@@ -264,7 +266,7 @@ impl<P: Pool> PostgresStore<P> {
     ) -> Result<bool, StoreError> {
         let statements = || match claim.departure.depart() {
             true => self.tables().take_over(claim, previous, from, old_transaction),
-            false => String::new(),
+            false => Sql::Bound(Vec::new()),
         };
         let lane = if claim.data.len() < LARGE { Lane::Ordinary } else { Lane::Bulk };
         let has_won = !self.inner.database.query_alone(lane, statements).await?.is_empty();
@@ -273,6 +275,20 @@ impl<P: Pool> PostgresStore<P> {
             false => Err(StoreError::new("the takeover was abandoned")),
         }
     }
+}
+
+/// PgBouncer by default refuses sqlx's `extra_float_digits`. It is left out only then, since it is
+/// what shows a connection to be direct.
+async fn accepted(mut options: PgConnectOptions) -> sqlx::Result<PgConnectOptions> {
+    let connection = match options.connect().await {
+        Err(error) if trouble::mentions(&error, "extra_float_digits") => {
+            options = options.extra_float_digits(None);
+            options.connect().await?
+        }
+        connection => connection?,
+    };
+    connection.close().await.ok();
+    Ok(options)
 }
 
 fn parse_url(

@@ -7,14 +7,15 @@ use super::{
     rows::{self, Found, Row},
     tables::Tables,
 };
-use crate::backends::listing::sql;
+use crate::backends::listing::sql::{self, Dialect};
 use crate::store::{Finding, Listed, Page, Query, StoreError, postgres_client::Pool};
+use crate::support::binary::Hex;
 
 const PRIVILEGES: [&str; 4] = ["SELECT", "INSERT", "UPDATE", "DELETE"];
 
 impl<P: Pool> PostgresStore<P> {
     pub(super) async fn page(&self, query: &Query) -> Result<Page, StoreError> {
-        let statement = self.tables().list(query)?;
+        let statement = listing(self.tables(), query)?;
         let rows =
             self.inner.database.query_for_operator(&statement, query.only_key().is_some()).await?;
         let rows = rows.iter().map(|row| Ok((rows::text(row, "key")?, listed(row)?)));
@@ -97,6 +98,24 @@ impl<P: Pool> PostgresStore<P> {
         });
         Ok(findings)
     }
+}
+
+/// Returns a page of records, also expired ones, each with its `micros_left`.
+fn listing(Tables { records, leases, .. }: &Tables, query: &Query) -> Result<String, StoreError> {
+    const DIALECT: Dialect =
+        Dialect { matches: ("LIKE", "%"), bytes: |data| format!("decode('{}', 'hex')", Hex(data)) };
+    Ok(format!(
+        "SELECT WHERE set_config('enable_sort', '{}', true) IS NULL; \
+         SELECT r.key, encode(r.owner, 'hex') AS owner, encode(substr(r.data, 1, {}), 'hex') AS data, \
+           CASE WHEN r.lease_ends_at IS NOT NULL \
+             THEN coalesce(l.lease_ends_at, r.lease_ends_at) <= clock_timestamp() END AS lease_has_ended, \
+           (1e6 * extract(epoch FROM greatest(r.expires_at, l.expires_at) - clock_timestamp()))::int8 AS micros_left \
+         FROM (SELECT * FROM {records} {}) r \
+         LEFT JOIN LATERAL (SELECT * FROM {leases} WHERE owner = r.owner AND r.lease_ends_at IS NOT NULL LIMIT 1) l ON true",
+        sql::is_search(query),
+        Query::DATA_NEEDED,
+        sql::clauses(query, &DIALECT)?
+    ))
 }
 
 /// `None` if it has expired, or is no record of idem's.

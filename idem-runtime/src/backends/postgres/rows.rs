@@ -17,8 +17,9 @@ pub(super) fn text<'a>(row: &'a Row, column: &str) -> Result<&'a str, StoreError
     row.text(column)?.ok_or_else(StoreError::unreadable)
 }
 
+/// A boolean is `t` in a simple query's row, and `true` where it was cast to text.
 pub(super) fn is_true(row: &Row, column: &str) -> Result<bool, StoreError> {
-    Ok(text(row, column)? == "t")
+    Ok(text(row, column)?.starts_with('t'))
 }
 
 pub(super) fn owner(row: &Row) -> Result<OwnerToken, StoreError> {
@@ -31,7 +32,7 @@ pub(super) fn holding(row: &Row) -> Result<(&str, OwnerToken), StoreError> {
 }
 
 pub(super) fn found(row: &Row) -> Result<Found, StoreError> {
-    let lease_has_ended = row.text("lease_has_ended")?.map(|has_ended| has_ended == "t");
+    let lease_has_ended = row.text("lease_has_ended")?.map(|has_ended| has_ended.starts_with('t'));
     let state = lease_has_ended.map_or(RecordState::Completed, RecordState::in_progress);
     let owner = owner(row)?;
     Ok(match row.text("data")? {

@@ -15,8 +15,8 @@ use tokio::{
 use super::{
     connector::{CONNECT_TIMEOUT, Connector},
     rows::{self, Row},
-    statements::texts,
-    tag::Tag,
+    sql::{SQL, list},
+    tag::{Backend, Tag},
 };
 use crate::support::task;
 
@@ -25,8 +25,6 @@ const PAUSE_BETWEEN_SURVEYS: Duration = Duration::from_millis(500);
 const FRESH_FOR: Duration = Duration::from_millis(250);
 /// For a reply that the server had just sent when it was asked.
 const TIME_FOR_THE_REPLY: Duration = Duration::from_millis(100);
-/// A session that waits for its client is not at work, even in the middle of a statement.
-const IS_AT_WORK: &str = "(state = 'active' AND wait_event_type IS DISTINCT FROM 'Client')";
 
 pub(super) struct Scout {
     connector: Connector,
@@ -74,25 +72,21 @@ impl Scout {
         let mut last = self.last_survey.lock().await;
         if last.as_ref().is_none_or(|survey| survey.began + FRESH_FOR < asked) {
             let began = Instant::now();
-            let sql =
-                format!("SELECT {} AS tag FROM pg_stat_activity WHERE {IS_AT_WORK}", Tag::COLUMN);
             let tags = |rows: Vec<Row>| {
                 rows.iter().flat_map(|row| rows::text(row, "tag")).map(str::to_owned).collect()
             };
-            *last = Some(Survey { began, at_work: self.ask(&sql).await.map(tags) });
+            *last = Some(Survey { began, at_work: self.ask(SQL.at_work.text()).await.map(tags) });
         }
         Some(last.as_ref()?.at_work.as_ref()?.contains(&tag.to_string()))
     }
 
     /// Ends the backends behind silent connections, which would never learn that their client left.
-    pub(super) fn end_sessions(self: &Arc<Self>, tags: Vec<Tag>) {
+    pub(super) fn end_sessions(self: &Arc<Self>, silent: Vec<Backend>) {
         let scout = Arc::clone(self);
         task::spawn(async move {
-            let sql = format!(
-                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {} = ANY({}) AND NOT {IS_AT_WORK}",
-                Tag::COLUMN,
-                texts(tags)
-            );
+            let direct = list(silent.iter().filter(|one| one.is_direct).map(|one| one.tag));
+            let all = list(silent.iter().map(|one| one.tag));
+            let sql = SQL.end_sessions.fill(&[("direct", &direct), ("all", &all)]);
             let _turn = scout.last_survey.lock().await;
             scout.ask(&sql).await;
         });
@@ -101,10 +95,8 @@ impl Scout {
     /// A server that refuses the question has answered all the same, with no rows.
     async fn ask(&self, sql: &str) -> Option<Vec<Row>> {
         let mut connection = self.connector.open().await.ok()?;
-        // A role that was set after the login sees nothing of the login's other sessions.
-        let question = format!("SET LOCAL ROLE NONE; {sql}");
         let exchange = async {
-            let answer = connection.send(question).await;
+            let answer = connection.send(sql.to_owned()).await;
             connection.hang_up().await;
             answer
         };

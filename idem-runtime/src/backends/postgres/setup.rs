@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::{
     connections::{Connections, Lane},
     rows::{self, Row},
+    session::Limits,
     tables::Tables,
     trouble::Trouble,
 };
@@ -16,7 +17,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(5);
 const UPGRADE_WAIT: Duration = Duration::from_millis(500);
 const UPGRADE_TRIES: u32 = 8;
 
-/// The settings under which the store's tables are in reach, as SQL literals.
+/// The settings under which the store's tables are in reach.
 pub(super) struct Login {
     pub(super) role: String,
     pub(super) search_path: String,
@@ -32,8 +33,11 @@ pub(super) struct Setup<'a> {
 impl Setup<'_> {
     pub(super) async fn run(&self) -> Result<Login, StoreError> {
         let Tables { records, steps, .. } = self.tables;
-        let facts =
-            self.send(self.tables.inspect()).await?.pop().ok_or_else(StoreError::unreadable)?;
+        let facts = self
+            .send(self.tables.inspect(), Duration::ZERO)
+            .await?
+            .pop()
+            .ok_or_else(StoreError::unreadable)?;
         let (fact, holds) = (|name| rows::text(&facts, name), |name| rows::is_true(&facts, name));
         let version = fact("version")?.parse::<u32>().map_err(StoreError::new)? / 10_000;
         if version < OLDEST_VERSION {
@@ -57,7 +61,10 @@ impl Setup<'_> {
             }
             let created = match holds("has_records")? {
                 true => self.upgrade().await,
-                false => self.send(self.tables.create(&self.tables.schema())).await.map(drop),
+                false => self
+                    .send(self.tables.create(&self.tables.schema()), Duration::ZERO)
+                    .await
+                    .map(drop),
             };
             created.map_err(|error| match Trouble::behind(&error) {
                 Some(Trouble::NotAllowed) => StoreError::context(
@@ -81,23 +88,23 @@ impl Setup<'_> {
         Ok(Login { role: fact("role")?.to_owned(), search_path: fact("search_path")?.to_owned() })
     }
 
-    async fn send(&self, sql: String) -> Result<Vec<Row>, StoreError> {
-        self.connections.send(Lane::Ordinary, TIME_LIMIT, || sql.clone()).await
+    async fn send(&self, sql: String, table_wait: Duration) -> Result<Vec<Row>, StoreError> {
+        let limits = Limits { table_wait, ..Limits::of(TIME_LIMIT) };
+        self.connections.send(Lane::Ordinary, limits, || sql.clone()).await
     }
 
     /// It rewrites no row and builds no index, so it takes a moment however large the table is.
     async fn upgrade(&self) -> Result<(), StoreError> {
-        let (wait, changes) = (UPGRADE_WAIT.as_millis(), self.tables.schema_without_indexes());
-        let sql = self.tables.create(&format!("SET LOCAL lock_timeout = {wait}; {changes}"));
+        let sql = self.tables.create(&self.tables.schema_without_indexes());
         for _ in 1..UPGRADE_TRIES {
-            match self.send(sql.clone()).await {
+            match self.send(sql.clone(), UPGRADE_WAIT).await {
                 Err(error) if Trouble::behind(&error) == Some(Trouble::Locked) => {
                     tokio::time::sleep(UPGRADE_WAIT).await
                 }
                 upgraded => return upgraded.map(drop),
             }
         }
-        self.send(sql).await.map(drop)
+        self.send(sql, UPGRADE_WAIT).await.map(drop)
     }
 
     /// The store works without them, only more slowly, so no start waits for this.

@@ -1,75 +1,104 @@
-//! A simple query, whose last statement may have a plan that is worth keeping.
-//!
-//! Planning a batch costs several times as much as running it. So a connection prepares it with
-//! SQL's `PREPARE`, which works through any client. Where that does not work, as behind a pooler,
-//! the arguments are written into the statement instead.
+//! The statements of `statements.sql`, and what the store's own connections are given to run.
 
 use std::{
-    fmt::{self, Display},
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    fmt::{Display, Write},
+    sync::LazyLock,
 };
 
-/// One plan for any arguments. It must not be a scan just because the table was small when it was made.
-/// A scan that cannot be avoided, as in a trigger, then looks so dear that the server would compile it.
-const PLAN_ONCE: &str = "SET LOCAL plan_cache_mode = force_generic_plan; \
-    SET LOCAL enable_seqscan = off; SET LOCAL jit = off";
+/// A statement's text, without comments or line breaks.
+#[derive(Clone)]
+pub(super) struct Template(String);
 
-pub(super) struct Sql {
-    before: String,
-    statement: String,
-    /// Literals for `$1` to `$9`. Without any, the statement is not prepared.
-    arguments: Vec<String>,
+impl Template {
+    fn named(name: &str) -> Self {
+        let mut sections =
+            include_str!("statements.sql").split("-- name: ").skip(1).map(str::lines);
+        let lines = sections.find_map(|mut lines| (lines.next() == Some(name)).then_some(lines));
+        let lines = lines.expect("statements.sql has every name").map(str::trim);
+        let code = lines.filter(|line| !line.is_empty() && !line.starts_with("--"));
+        Self(Vec::from_iter(code).join(" "))
+    }
+
+    /// Replaces each `{name}` that it is given. No value may be anything that a client chose.
+    pub(super) fn fill(&self, values: &[(&str, &dyn Display)]) -> String {
+        let mut pieces = self.0.split('{');
+        let mut text = pieces.next().unwrap_or_default().to_owned();
+        for piece in pieces {
+            let (name, rest) = piece.split_once('}').unwrap_or_default();
+            match values.iter().find(|(known, _)| *known == name) {
+                Some((_, value)) => write!(text, "{value}{rest}").ok(),
+                None => write!(text, "{{{piece}").ok(),
+            };
+        }
+        text
+    }
+
+    pub(super) fn text(&self) -> &str {
+        &self.0
+    }
 }
 
-/// It follows from the statement's text, so whoever shares a server connection means the same by it.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct PlanName(u64);
+macro_rules! templates {
+    ($($name:ident)*) => {
+        pub(super) struct Templates {
+            $(pub(super) $name: Template,)*
+        }
 
-impl Display for PlanName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "idem_{:016x}", self.0)
-    }
+        /// As they are in the file, with no table's name filled in.
+        pub(super) static SQL: LazyLock<Templates> =
+            LazyLock::new(|| Templates { $($name: Template::named(stringify!($name)),)* });
+
+        impl Templates {
+            pub(super) fn with(&self, values: &[(&str, &dyn Display)]) -> Self {
+                Self { $($name: Template(self.$name.fill(values)),)* }
+            }
+        }
+    };
+}
+
+templates! {
+    greet limit claim clear get find_owned complete delete amend lock take_over end_old_transaction
+    renew renew_unchecked append steps_from last_step take_due sweep sweep_steps at_work end_sessions
+    begin forbid_commit hand_over fence_completion delete_own_steps fence_step check_transaction restore
+}
+
+/// One transaction on one of the store's own connections.
+pub(super) enum Sql {
+    /// Statements that hold no record's data, sent as one simple query.
+    Script(String),
+    Bound(Vec<Statement>),
+}
+
+pub(super) struct Statement {
+    pub(super) text: String,
+    /// From `$2` on.
+    pub(super) parameters: Vec<String>,
 }
 
 impl From<String> for Sql {
-    fn from(statements: String) -> Self {
-        Self::new(statements, [])
+    fn from(script: String) -> Self {
+        Self::Script(script)
     }
 }
 
-impl Sql {
-    pub(super) fn new<const N: usize>(statement: String, arguments: [String; N]) -> Self {
-        const { assert!(N <= 9) };
-        Self { before: String::new(), statement, arguments: arguments.into() }
+impl From<Statement> for Sql {
+    fn from(statement: Statement) -> Self {
+        Self::Bound(vec![statement])
     }
+}
 
-    pub(super) fn after(self, statements: impl Display) -> Self {
-        Self { before: format!("{statements}; {}", self.before), ..self }
+impl Template {
+    pub(super) fn bind(&self, parameters: impl Into<Vec<String>>) -> Statement {
+        Statement { text: self.0.clone(), parameters: parameters.into() }
     }
+}
 
-    pub(super) fn size(&self) -> usize {
-        self.statement.len() + self.arguments.iter().map(String::len).sum::<usize>()
+/// The text of an array. No item may hold a quote, a comma or a brace.
+pub(super) fn list(items: impl IntoIterator<Item: Display>) -> String {
+    let mut text = String::from("{");
+    for item in items {
+        write!(text, "{item},").ok();
     }
-
-    pub(super) fn plan_name(&self) -> Option<PlanName> {
-        let hash = || BuildHasherDefault::<DefaultHasher>::default().hash_one(&self.statement);
-        (!self.arguments.is_empty()).then(|| PlanName(hash()))
-    }
-
-    /// It runs the statements before the last too, since they bound its waits. All are safe to repeat.
-    pub(super) fn to_prepare(&self, name: PlanName) -> String {
-        format!("{}{PLAN_ONCE}; PREPARE {name} AS {}", self.before, self.statement)
-    }
-
-    pub(super) fn to_execute(&self, name: PlanName) -> String {
-        format!("{}{PLAN_ONCE}; EXECUTE {name}({})", self.before, self.arguments.join(", "))
-    }
-
-    pub(super) fn to_run_unprepared(&self) -> String {
-        let mut sql = format!("{}{}", self.before, self.statement);
-        for (number, literal) in (1..).zip(&self.arguments) {
-            sql = sql.replace(&format!("${number}"), literal);
-        }
-        sql
-    }
+    text.truncate(text.trim_end_matches(',').len());
+    text + "}"
 }

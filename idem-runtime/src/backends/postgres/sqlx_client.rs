@@ -105,12 +105,15 @@ impl Session for Borrowed {
         query.fetch_optional(self.held()).await
     }
 
-    async fn commit(&mut self) -> sqlx::Result<()> {
+    /// sqlx can stop counting a transaction only by ending one. So this leaves it an empty one, whose
+    /// rollback goes out with the test of the connection on its way back to the pool.
+    async fn commit(&mut self, statements: &str) -> sqlx::Result<()> {
         if self.is_given_up() {
             return Err(io::Error::other(GIVEN_UP).into());
         }
-        while Transactions::get_transaction_depth(self.held()) > 0 {
-            Transactions::commit(self.held()).await?;
+        self.execute(&format!("{statements} COMMIT AND CHAIN")).await?;
+        while !self.is_given_up() {
+            Transactions::start_rollback(self.held());
         }
         Ok(())
     }
@@ -135,8 +138,8 @@ impl Session for Borrowed {
 impl Connect for PgPool {
     type Connection = PgConnection;
 
-    /// A pool of its own is the only way to run the service's `after_connect`. Statements are not
-    /// logged: a completion's holds a response.
+    /// A pool of its own is the only way to run the service's `after_connect`. The store's
+    /// statements are kept out of the service's log of its own.
     async fn connect(&self) -> sqlx::Result<PgConnection> {
         let options = (*self.connect_options()).clone().disable_statement_logging();
         let settings = self.options().clone().acquire_timeout(TIME_TO_CONNECT);
@@ -160,6 +163,16 @@ impl Connection for PgConnection {
 
     async fn query(&mut self, statements: String) -> sqlx::Result<Vec<PgRow>> {
         sqlx::raw_sql(AssertSqlSafe(statements)).fetch_all(self).await
+    }
+
+    async fn fetch(
+        &mut self,
+        statement: String,
+        parameters: &[String],
+        may_keep: bool,
+    ) -> sqlx::Result<Vec<PgRow>> {
+        let unbound = sqlx::query(AssertSqlSafe(statement)).persistent(may_keep);
+        parameters.iter().fold(unbound, |query, text| query.bind(text)).fetch_all(self).await
     }
 
     async fn close(self) {

@@ -1,7 +1,13 @@
 //! The names of the store's tables, and the SQL that creates them.
 
-use super::PostgresStore;
-use crate::store::StoreError;
+use super::{
+    PostgresStore,
+    sql::{SQL, Templates},
+};
+use crate::{
+    backends::{large::LARGE, sweep},
+    store::StoreError,
+};
 
 const CREATE_INDEX: &str = "CREATE INDEX";
 const INDEXES: [&str; 4] = ["expiry", "open", "due", "leases_expiry"];
@@ -14,6 +20,8 @@ pub(super) struct Tables {
     pub(super) records: String,
     pub(super) leases: String,
     pub(super) steps: String,
+    /// The statements, with these names filled in.
+    pub(super) sql: Templates,
     /// Empty, or quoted and with its dot.
     schema: String,
     /// The records table's name, without schema or quotes.
@@ -44,13 +52,16 @@ impl Tables {
 
     fn quoted(schema: Option<&str>, table: &str) -> Self {
         let schema = schema.map(|schema| format!("\"{schema}\".")).unwrap_or_default();
-        Self {
-            records: format!("{schema}\"{table}\""),
-            leases: format!("{schema}\"{table}_leases\""),
-            steps: format!("{schema}\"{table}_steps\""),
-            stem: table.to_owned(),
-            schema,
-        }
+        let [records, leases, steps] =
+            ["", "_leases", "_steps"].map(|suffix| format!("{schema}\"{table}{suffix}\""));
+        let sql = SQL.with(&[
+            ("records", &records),
+            ("leases", &leases),
+            ("steps", &steps),
+            ("large", &LARGE),
+            ("batch", &sweep::BATCH),
+        ]);
+        Self { records, leases, steps, sql, stem: table.to_owned(), schema }
     }
 
     pub(super) fn schema(&self) -> String {
@@ -84,7 +95,7 @@ impl Tables {
         )
     }
 
-    /// Returns what `Setup` goes by. The session's `role` and `search_path` are literals.
+    /// Returns what `Setup` goes by.
     pub(super) fn inspect(&self) -> String {
         let Self { records, leases, steps, .. } = self;
         format!(
@@ -93,8 +104,8 @@ impl Tables {
                  (SELECT FROM pg_attribute WHERE attrelid = to_regclass('{records}') AND attname = 'queue') AS is_whole, \
                EXISTS (SELECT FROM unnest('{{SELECT,INSERT,UPDATE,DELETE}}'::text[]) p \
                  WHERE has_table_privilege(to_regclass('{records}'), p) AND NOT has_table_privilege(to_regclass('{steps}'), p)) AS is_shut_out_of_steps, \
-               {} AS has_indexes, quote_ident(current_user) AS user, quote_literal(current_setting('role')) AS role, \
-               quote_literal(current_setting('search_path')) AS search_path",
+               {} AS has_indexes, quote_ident(current_user) AS user, current_setting('role') AS role, \
+               current_setting('search_path') AS search_path",
             self.has_indexes()
         )
     }

@@ -4,16 +4,20 @@ use std::fmt;
 
 use crate::store::OwnerToken;
 
-/// A handler's transaction has it as its `application_name`. The store's own connections have it in
-/// a comment before each query. Neither outlasts its transaction behind a pooler.
+/// A handler's transaction has it in its `application_name`. The store's own connections have it in
+/// a comment before each query.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Tag(OwnerToken);
 
-impl Tag {
-    /// A session's tag, in a query on `pg_stat_activity`.
-    pub(super) const COLUMN: &str =
-        "CASE WHEN query LIKE '/* idem %' THEN substr(query, 4, 37) ELSE application_name END";
+/// The server's side of a connection.
+#[derive(Clone, Copy)]
+pub(super) struct Backend {
+    pub(super) tag: Tag,
+    /// It serves nobody else, even between transactions.
+    pub(super) is_direct: bool,
+}
 
+impl Tag {
     pub(super) fn random() -> Self {
         Self(OwnerToken::random())
     }

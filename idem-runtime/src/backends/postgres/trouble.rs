@@ -1,5 +1,7 @@
 //! What an error from Postgres says about trying again.
 
+use std::{error::Error, iter};
+
 use crate::store::StoreError;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,8 +42,8 @@ impl Trouble {
     }
 }
 
-/// Whether a prepared statement is gone or is there already, as behind a pooler, or the server has
-/// no such statements or settings.
-pub(super) fn rules_out_plans(error: &StoreError) -> bool {
-    matches!(error.sqlstate(), Some("26000" | "42P05" | "0A000" | "42704"))
+/// The server's message echoes a value in any language, so a statement can fail with `text` as its sign.
+pub(super) fn mentions(error: &(dyn Error + 'static), text: &str) -> bool {
+    iter::successors(Some(error), |error| (*error).source())
+        .any(|error| error.to_string().contains(text))
 }
