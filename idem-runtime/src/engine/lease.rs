@@ -126,12 +126,13 @@ impl Lease {
         &mut self,
         context: Option<(Arc<Context>, &Key)>,
     ) -> Result<Option<Arc<Context>>, Error> {
-        let Inner { engine, attempt, renewal, context: own, next, .. } = self.inner_mut();
-        let (mut steps, earlier) = (loading::Steps::default(), attempt.earlier_runs());
-        if earlier.is_some_and(|earlier| earlier.has_effects) {
-            steps = Box::pin(loading::to_resume(&engine.store, attempt)).await?;
+        let mut steps = loading::Steps::default();
+        if self.attempt().earlier_runs().is_some_and(|earlier| earlier.has_effects) {
+            steps = Box::pin(loading::to_resume(&self.engine().store, self.attempt())).await?;
+            self.confirm().await?;
         }
-        let in_doubt = steps.history.step_in_doubt().is_some();
+        let Inner { engine, attempt, renewal, context: own, next, .. } = self.inner_mut();
+        let (earlier, in_doubt) = (attempt.earlier_runs(), steps.history.step_in_doubt().is_some());
         match earlier {
             Some(earlier)
                 if earlier.is_cut_off() && steps.history.is_empty() || !earlier.has_effects =>
