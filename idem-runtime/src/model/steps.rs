@@ -1,6 +1,6 @@
 //! What is stored of an operation's steps. `docs/formats.md` describes it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 
@@ -17,6 +17,7 @@ const FAILED: u8 = 3;
 const NOT_DONE: u8 = 4;
 const SETTLED: u8 = 5;
 const USED: u8 = 6;
+const COVERED: u8 = 7;
 
 /// A step's name, as the parts that it was written from.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -58,11 +59,18 @@ pub(crate) enum Event {
     Settled(Bytes),
     /// A run has gone on from that result.
     Used,
+    /// It was taken within a step that is recorded now, so no later run comes to it.
+    Covered,
 }
 
 impl Event {
     pub(crate) fn leaves_doubt(&self) -> bool {
         matches!(self, Self::Begun | Self::Unstorable(_))
+    }
+
+    /// Whether the step's work has run for the last time.
+    pub(crate) fn ends_work(&self) -> bool {
+        matches!(self, Self::Finished(_) | Self::Failed(_) | Self::Unstorable(_))
     }
 
     pub(crate) fn json(&self) -> Option<&Bytes> {
@@ -75,6 +83,7 @@ impl Event {
             Self::Begun => return out.byte(BEGUN),
             Self::NotDone => return out.byte(NOT_DONE),
             Self::Used => return out.byte(USED),
+            Self::Covered => return out.byte(COVERED),
             Self::Unstorable(cause) => return out.raw(&[UNSTORABLE, *cause as u8]),
             Self::Finished(json) => (FINISHED, json),
             Self::Failed(text) => (FAILED, text),
@@ -94,6 +103,7 @@ impl Event {
             NOT_DONE => Self::NotDone,
             SETTLED => Self::Settled(reader.shared_field(whole)?),
             USED => Self::Used,
+            COVERED => Self::Covered,
             _ => return None,
         };
         Some((name, event))
@@ -108,6 +118,7 @@ pub(crate) struct Rank(u64);
 #[derive(Default)]
 pub(crate) struct History {
     steps: HashMap<StepName, (Rank, Event)>,
+    covered: HashSet<StepName>,
     events: u64,
     doubts: usize,
 }
@@ -122,6 +133,7 @@ impl History {
                 Some((rank, Event::Finished(json)))
             }
             (Event::Used, before) => before,
+            (Event::Covered, before) => before.inspect(|_| _ = self.covered.insert(name.clone())),
             (Event::NotDone, _) => None,
             (event, _) => Some((Rank(self.events), event)),
         };
@@ -154,8 +166,9 @@ impl History {
         self.steps.is_empty()
     }
 
-    pub(crate) fn names(&self) -> impl Iterator<Item = &StepName> {
-        self.steps.keys()
+    /// The steps that a resume comes to, if its code is the same.
+    pub(crate) fn outermost(&self) -> impl Iterator<Item = &StepName> {
+        self.steps.keys().filter(|name| !self.covered.contains(name))
     }
 
     pub(crate) fn in_order(&self) -> impl Iterator<Item = (&StepName, &Event)> {

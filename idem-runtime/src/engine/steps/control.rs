@@ -64,9 +64,10 @@ impl Control {
         access(&mut lock(&self.state))
     }
 
-    pub(in crate::engine) fn announce(&self, change: impl FnOnce(&mut State)) {
-        self.with(change);
+    pub(in crate::engine) fn announce<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let changed = self.with(change);
         self.changed.notify_waiters();
+        changed
     }
 
     /// Tries `attempt` now and after each announcement, until it gives something.

@@ -21,10 +21,16 @@ pub(in crate::engine) struct Roster {
     phases: HashMap<StepName, Phase>,
     /// Those that failed or were dropped, and have not succeeded since, oldest first.
     failed: Vec<StepName>,
+    /// Those that have come only while another had failed. Coming again does not let them start.
+    barred: HashSet<StepName>,
+    /// The steps that a step's own work has taken.
+    within: HashMap<StepName, Vec<StepName>>,
     /// Those whose last write has no answer.
     writing: HashSet<StepName>,
     /// Those that are awaited and have a result, which they return in this order.
     line: BTreeMap<Rank, StepName>,
+    /// The highest rank that the handler has been given.
+    latest: Option<Rank>,
     under_way: usize,
 }
 
@@ -44,6 +50,13 @@ pub(super) struct Arrival {
     pub(super) follows_failure_of: Option<StepName>,
 }
 
+/// The first step in the line.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Ahead {
+    rank: Rank,
+    is_writing: bool,
+}
+
 impl Roster {
     pub(super) fn resuming(history: History) -> Self {
         Self { history, ..Self::default() }
@@ -53,6 +66,7 @@ impl Roster {
     pub(super) fn arrive(
         &mut self,
         name: &StepName,
+        outer: Option<&StepName>,
         limit: usize,
     ) -> Result<Arrival, &'static str> {
         let is_retry = match self.phases.get(name) {
@@ -66,10 +80,30 @@ impl Roster {
         self.phases.insert(name.clone(), Phase::UnderWay);
         self.under_way += 1;
         self.line_up(name);
-        Ok(Arrival {
-            is_retry,
-            follows_failure_of: self.failed.first().filter(|_| !is_retry).cloned(),
-        })
+        if let Some(outer) = outer.filter(|_| !is_retry) {
+            self.within.entry(outer.clone()).or_default().push(name.clone());
+        }
+        let is_new = self.barred.remove(name) || !is_retry;
+        let failure = self.failed.iter().find(|failed| is_new && *failed != name).cloned();
+        self.barred.extend(failure.as_ref().map(|_| name.clone()));
+        Ok(Arrival { is_retry, follows_failure_of: failure })
+    }
+
+    /// At any depth.
+    fn steps_within(&self, outer: &StepName) -> Vec<StepName> {
+        let (mut all, mut next) = (self.within.get(outer).cloned().unwrap_or_default(), 0);
+        while let Some(name) = all.get(next) {
+            all.extend_from_slice(self.within.get(name).map_or(&[], Vec::as_slice));
+            next += 1;
+        }
+        all
+    }
+
+    /// The recorded steps that no later run will come to, once `outer` has this event.
+    pub(super) fn covered_by(&self, outer: &StepName, event: &Event) -> Vec<StepName> {
+        let mut steps = if event.ends_work() { self.steps_within(outer) } else { Vec::new() };
+        steps.retain(|name| self.history.get(name).is_some());
+        steps
     }
 
     fn line_up(&mut self, name: &StepName) {
@@ -82,14 +116,17 @@ impl Roster {
     }
 
     /// The step that must return before this one may.
-    pub(super) fn ahead_of(&self, name: &StepName) -> Option<Rank> {
+    pub(super) fn ahead_of(&self, name: &StepName) -> Option<Ahead> {
         let (own, _) = self.history.get(name)?;
-        self.line.first_key_value().map(|(first, _)| *first).filter(|first| first < own)
+        let (rank, first) = self.line.first_key_value().filter(|(first, _)| *first < own)?;
+        Some(Ahead { rank: *rank, is_writing: self.is_writing(first) })
     }
 
-    /// Nobody polls that step any more, so it holds up nothing.
-    pub(super) fn pass_over(&mut self, rank: Rank) {
-        self.line.remove(&rank);
+    /// Nobody polls that step any more, so it holds up nothing. One that waits for the store does.
+    pub(super) fn pass_over(&mut self, Ahead { rank, is_writing }: Ahead) {
+        if !is_writing {
+            self.line.remove(&rank);
+        }
     }
 
     pub(super) fn is_writing(&self, name: &StepName) -> bool {
@@ -113,7 +150,13 @@ impl Roster {
     /// The handler has the step's result.
     pub(super) fn note_returned(&mut self, name: &StepName) {
         self.note_over(name, Phase::Returned);
-        self.failed.retain(|failed| failed != name);
+        let rank = self.history.get(name).map(|(rank, _)| *rank);
+        // A step that was dropped with its result may have been overtaken, as it would not be in a resume.
+        if !self.failed.is_empty() && rank >= self.latest {
+            let within = self.steps_within(name);
+            self.failed.retain(|failed| failed != name && !within.contains(failed));
+        }
+        self.latest = self.latest.max(rank);
         self.history.discard_result(name);
     }
 
@@ -143,7 +186,7 @@ impl Roster {
 
     /// The recorded steps that this run has not come to.
     pub(in crate::engine) fn unreached(&self) -> impl Iterator<Item = &StepName> {
-        self.history.names().filter(|name| !self.phases.contains_key(name))
+        self.history.outermost().filter(|name| !self.phases.contains_key(name))
     }
 
     pub(in crate::engine) fn reach(&self) -> Reach {

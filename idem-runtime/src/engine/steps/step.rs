@@ -38,11 +38,24 @@ tokio::task_local! {
 }
 
 /// The steps whose work is being polled. A run is known by its context's address.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Within {
     run: usize,
+    /// The innermost of them.
+    step: Option<StepName>,
     depth: usize,
     transaction_of: usize,
+}
+
+impl Within {
+    /// As this run sees it. A step of another run, such as a job's caller, is nothing to it.
+    fn now(context: &Context) -> Self {
+        let (run, found) = (ptr::from_ref(context).addr(), WITHIN.try_with(Self::clone));
+        match found.unwrap_or_default() {
+            own if own.run == run => own,
+            Self { transaction_of, .. } => Self { run, transaction_of, ..Self::default() },
+        }
+    }
 }
 
 /// How often a step's effect may happen.
@@ -106,15 +119,17 @@ pub(crate) async fn enter<T: DeserializeOwned, R>(
     guarantee: Guarantee,
     (from_result, from_failure): (fn(T) -> R, FromFailure<R>),
 ) -> Entered<R> {
+    let within = Within::now(context);
+    let (outer, limit) = (within.step.as_ref(), run.engine.limits.steps);
     let arrival = match run.journal.is_some() && !run.engine.store.keeps_steps {
         true => Err(NO_STEPS_IN_STORE),
-        false => run.control.with(|state| state.roster.arrive(&name, run.engine.limits.steps)),
+        false => run.control.with(|state| state.roster.arrive(&name, outer, limit)),
     };
     let mut step = Box::new(Running {
         context: Arc::clone(context),
         may_have_run: run.is_takeover || arrival.as_ref().is_ok_and(|arrival| arrival.is_retry),
         span: telemetry::step_span(&name, guarantee.name()),
-        within: WITHIN.try_with(|within| *within).unwrap_or_default(),
+        within,
         is_on_roster: arrival.is_ok(),
         has_transaction: false,
         turn: None,
@@ -151,10 +166,6 @@ impl Running {
         &self.name
     }
 
-    fn address(&self) -> usize {
-        ptr::from_ref(&*self.context).addr()
-    }
-
     fn interrupted(&self, problem: &str) -> Error {
         Error::Interrupted(StoreError::new(format!("the step {:?} {problem}", self.name.text())))
     }
@@ -169,7 +180,7 @@ impl Running {
 
     /// Gives the step's recorded outcome, or else prepares for its work.
     async fn begin(&mut self, run: &Run, arrival: Arrival) -> Option<Event> {
-        let is_nested = self.within.transaction_of == self.address();
+        let is_nested = self.within.transaction_of == self.within.run;
         let needs_transaction = self.guarantee == Guarantee::ExactlyOnce;
         let entrance = run.control.until(|state: &mut State| {
             let recorded = state.roster.history.get(&self.name).filter(|_| self.is_on_roster);
@@ -229,7 +240,7 @@ impl Running {
         if run.journal.is_some() {
             self.leave(run);
             run.control.with(|state| _ = state.strayed.get_or_insert_with(|| error.clone()));
-            let depth = if self.within.run == self.address() { self.within.depth } else { 0 };
+            let depth = self.within.depth;
             let others =
                 run.control.until(|state| (state.roster.under_way() <= depth).then_some(()));
             timeout(PATIENCE_WITH_OTHERS, others).await.ok();
@@ -269,11 +280,12 @@ impl Running {
 
     /// The step's work, in its span.
     pub(crate) fn perform<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
-        let (run, outer) = (self.address(), self.within);
+        let Within { run, depth, transaction_of, .. } = self.within;
         let within = Within {
             run,
-            depth: if outer.run == run { outer.depth + 1 } else { 1 },
-            transaction_of: if self.has_transaction { run } else { outer.transaction_of },
+            step: Some(self.name.clone()),
+            depth: depth + 1,
+            transaction_of: if self.has_transaction { run } else { transaction_of },
         };
         WITHIN.scope(within, work.instrument(self.span.clone()))
     }
@@ -408,7 +420,7 @@ impl Running {
         }
         // Counted first, so that a run which ends now either waits for it or is seen to be over.
         let errand = Errand::start(&self.context, run);
-        run.control.with(|state| {
+        run.control.announce(|state| {
             (!state.is_over).then(|| {
                 state.has_effects = true;
                 state.roster.note_writing(&name);
@@ -424,8 +436,12 @@ impl Running {
             };
             let mut events = Vec::new();
             event.write(&name, &mut events);
-            let leaves_doubt =
-                run.control.with(|state| state.roster.history.is_in_doubt_after(&name, &event));
+            let leaves_doubt = run.control.with(|State { roster, .. }| {
+                for inner in roster.covered_by(&name, &event) {
+                    Event::Covered.write(&inner, &mut events);
+                }
+                roster.history.is_in_doubt_after(&name, &event)
+            });
             let written = journal.write(&turn, &events, leaves_doubt, transaction).await;
             written.map_err(|error| run.control.halt(Error::Interrupted(error))).ok()?;
             run.control.with(|state| state.roster.note_written(&name, event));

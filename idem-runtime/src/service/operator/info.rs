@@ -171,7 +171,7 @@ pub enum StepState {
 impl StepState {
     fn after(event: &Event) -> Self {
         match event {
-            Event::Finished(_) | Event::Used => Self::Finished,
+            Event::Finished(_) | Event::Used | Event::Covered => Self::Finished,
             Event::Begun => Self::InDoubt,
             Event::Unstorable(cause) => Self::Unstorable(*cause),
             Event::Failed(_) => Self::Failed,
