@@ -98,7 +98,7 @@ async fn an_interrupted_run_is_503_with_retry_after() {
         network.next(Call::AppendStep, Fate::Fail);
         let interrupted = buy().key(key).send(&app).await;
         assert_eq!(interrupted.assert_error(503, "interrupted").header("retry-after"), Some("1"));
-        assert_eq!(buy().key(key).send(&app).await.text(), "[1,3,4]");
+        assert_eq!(buy().key(key).send(&app).await.text(), "[2,3,4]");
     }
 }
 

@@ -8,7 +8,7 @@ use idem_tests::stores::SqliteFile;
 use crate::shop::Shop;
 
 #[tokio::test]
-async fn an_unfinished_operation_resumes_from_its_fixture() {
+async fn an_earlier_releases_operation_resumes_with_its_provider_keys() {
     let file = SqliteFile::default();
     let store = SqliteStore::connect(&file.url).await.unwrap();
     let fixture = include_str!("../../fixtures/steps/sqlite.sql");
@@ -22,23 +22,17 @@ async fn an_unfinished_operation_resumes_from_its_fixture() {
         ("large", StepState::Unstorable(SpentCause::TooLarge)),
     ];
     let steps = steps.map(|(name, state)| (name.to_owned(), state));
-    assert_eq!(shop.look().await, Some((RunState::Unfinished, steps.into())));
+    assert_eq!(shop.look().await, Some((RunState::InDoubt, steps.into())));
+    shop.idem.settle_step(&Shop::id(), "large", &0).await.unwrap();
+    let record = shop.idem.lookup(&Shop::id()).await.unwrap().unwrap();
+    assert_eq!(record.step_key(("ship", 7)).unwrap(), "34e7cd49-7360-4c81-910e-a28c9e3e64d0");
     let resumed = shop.run(async |op| {
         let mut values = shop.steps(&op, "a fax late").await?;
         values.push(op.step(("ship", 7), async |_| Err("it ran again")).await?);
+        let key = async |step: Step| Ok::<_, &str>(step.key());
+        assert_eq!(op.step("b", key).await?, op.downstream_key("b"));
+        assert_eq!(op.downstream_key("a"), "1f07e8fc-8109-4c18-a684-63d717175a50");
         Ok(values)
     });
     assert_eq!(resumed.await.unwrap(), [11, 12, 1, 13]);
-}
-
-#[tokio::test]
-async fn step_keys() {
-    let shop = Shop::in_memory();
-    let checked = shop.run(async |op| {
-        let key = async |step: Step| Ok::<_, &str>(step.key());
-        assert_eq!(op.step("a", key).await?, "1f07e8fc-8109-4c18-a684-63d717175a50");
-        assert_eq!(op.step(("ship", 7), key).await?, "34e7cd49-7360-4c81-910e-a28c9e3e64d0");
-        Ok(Vec::new())
-    });
-    checked.await.unwrap();
 }

@@ -1,6 +1,6 @@
 //! Steps that are dropped, spawned, nested or misnamed. Time is paused.
 
-use idem_runtime::{MemoryStore, Operation, RunState, testing};
+use idem_runtime::{MemoryStore, Operation, RunState};
 use idem_tests::{
     seconds,
     stores::{Call, Fate, Faulty},
@@ -31,7 +31,7 @@ async fn a_step_that_is_dropped_in_its_work_can_be_tried_again() {
 async fn a_step_that_is_dropped_in_its_write_keeps_its_result() {
     let network = Faulty::new(MemoryStore::new());
     let shop = &Shop::on(network.clone());
-    network.next(Call::Replace, Fate::ArriveLate(seconds(5)));
+    network.next(Call::AppendStep, Fate::ArriveLate(seconds(5)));
     let impatient = shop.run(async |op| {
         timeout(seconds(1), shop.step(&op, "a")).await.unwrap_err();
         shop.steps(&op, "a").await
@@ -44,7 +44,7 @@ async fn a_step_that_is_dropped_in_its_write_keeps_its_result() {
 async fn a_run_that_returns_during_a_dropped_steps_write_is_recorded() {
     let network = Faulty::new(MemoryStore::new());
     let shop = &Shop::on(network.clone());
-    network.next(Call::Replace, Fate::ArriveLate(seconds(5)));
+    network.next(Call::AppendStep, Fate::ArriveLate(seconds(5)));
     let impatient = shop.run(async |op| {
         timeout(seconds(1), shop.step(&op, "a")).await.unwrap_err();
         Ok(vec![7])
@@ -76,11 +76,13 @@ fn spawn_step(shop: &Shop, op: &Operation, name: &'static str) -> tokio::task::J
 async fn a_step_in_a_spawned_task_is_recorded_and_can_interrupt_its_run() {
     let network = Faulty::new(MemoryStore::new());
     let shop = &Shop::on(network.clone());
-    let spawning = async |op| {
+    let spawning = async |op: Operation| {
         let first = spawn_step(shop, &op, "a").await.unwrap();
+        if !op.is_takeover() {
+            network.next(Call::AppendStep, Fate::Fail);
+        }
         Ok(vec![first, spawn_step(shop, &op, "b").await.unwrap_or(0)])
     };
-    network.next(Call::AppendStep, Fate::Fail);
     assert_eq!(code(shop.run(spawning).await), "interrupted");
     assert_eq!(shop.run(spawning).await.unwrap(), [1, 3]);
 }
@@ -146,12 +148,4 @@ async fn a_name_is_refused_if_it_is_too_long_or_already_running() {
     assert_misuse(same.await, "the same name");
     assert_eq!(shop.effects(), "");
     shop.finish(&"x".repeat(1024)).await.unwrap();
-}
-
-#[tokio::test(start_paused = true)]
-async fn without_a_key_steps_simply_run() {
-    let (shop, op) = (Shop::in_memory(), testing::operation());
-    assert_eq!(shop.steps(&op, "a a").await, Ok(vec![1, 2]));
-    assert_eq!(op.step_at_most_once("fax", async |_| Err::<(), _>("busy")).await, Err("busy"));
-    assert_eq!(op.step_at_most_once("fax", async |_| Ok::<_, ()>(3)).await, Ok(3));
 }

@@ -16,7 +16,10 @@ use idem_runtime::{Idempotency, MemoryStore, Operation, Tx, idempotent, testing}
 use idem_tests::{ledger::Ledger, post};
 use sqlx::{Sqlite, SqliteConnection};
 
-use crate::shop::{Shop, code};
+use crate::{
+    shop::{Shop, code},
+    till::tills,
+};
 
 /// The order that each key has been charged for. A key that comes back with another is refused.
 #[derive(Clone, Default)]
@@ -127,6 +130,24 @@ async fn an_at_most_once_step_is_in_doubt_at_two_points() {
     })
     .await;
     assert_eq!(refusals, [("step_in_doubt", String::new()), ("step_in_doubt", "fax".to_owned())]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_what_is_inside_a_trials_run_is_crashed_at_any_door() {
+    for till in tills() {
+        let builder = Idempotency::builder(MemoryStore::new());
+        let points = testing::crash_at_every_point(builder, async |trial| {
+            let key = |label| &*format!("{label}{}", trial.key()).leak();
+            let till = till.of(trial.idempotency());
+            assert_eq!(till.with_key(key("before")).run("x y", 200).await, "done");
+            let tested = till.with_key(key(""));
+            assert_eq!(trial.run(async || tested.run("a", 200).await).await, "done");
+            assert_eq!(till.with_key(key("after")).run("z", 200).await, "done");
+        })
+        .await;
+        assert_eq!(points.len(), 6, "{points:?}");
+        assert_eq!(till.effects(), ["x y a z"; 6].join(" "));
+    }
 }
 
 #[tokio::test]

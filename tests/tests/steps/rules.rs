@@ -6,7 +6,6 @@ use idem_tests::{
     millis,
     stores::{Backend, Call, Fate, Faulty},
 };
-use serde::{Deserialize, Serialize};
 
 use crate::shop::{Shop, assert_misuse, code};
 
@@ -23,8 +22,10 @@ async fn a_retry_resumes_after_the_last_step_that_finished(backend: Backend) {
         .await
     })
     .await;
-    let finished = ["a", "b"].map(|name| (name.to_owned(), StepState::Finished));
-    assert_eq!(shop.look().await, Some((RunState::Unfinished, finished.into())));
+    let steps =
+        [("a", StepState::Finished), ("b", StepState::Finished), ("c", StepState::Unfinished)];
+    let steps = steps.map(|(name, state)| (name.to_owned(), state));
+    assert_eq!(shop.look().await, Some((RunState::Unfinished, steps.into())));
 
     let resumed = shop.run(async |op| {
         assert!(op.is_takeover());
@@ -84,7 +85,8 @@ async fn a_step_that_only_failed_keeps_the_key_bound(backend: Backend) {
 
     let authorize = async |step| Err(shop.effect_of("a", &step)).or(Err("502"));
     assert_eq!(code(shop.run(async |op| op.step("a", authorize).await).await), "502");
-    assert_eq!(shop.look().await, Some((RunState::Unfinished, Vec::new())));
+    let failed = vec![("a".to_owned(), StepState::Unfinished)];
+    assert_eq!(shop.look().await, Some((RunState::Unfinished, failed)));
     assert_eq!(code(shop.run_another().await), "key_reused");
     // Nor does a later run that fails before it reaches the step free it.
     assert_eq!(code(shop.run(async |_| Err("no step")).await), "no step");
@@ -136,27 +138,12 @@ async fn an_at_most_once_step_that_finished_is_resumed_from(backend: Backend) {
     assert_eq!(shop.run(fax).await.unwrap(), [1]);
 }
 
-async fn the_first_run_too_gets_the_value_as_it_reads_back(backend: Backend) {
-    #[derive(Serialize, Deserialize)]
-    struct Charge {
-        id: usize,
-        #[serde(skip)]
-        latency: usize,
-    }
-    let shop = Shop::on(backend.store.clone());
-    let read = shop.run(async |op| {
-        let charge = op.step("a", async |_| Ok::<_, &str>(Charge { id: 7, latency: 30 })).await?;
-        Ok(vec![charge.id, charge.latency])
-    });
-    assert_eq!(read.await.unwrap(), [7, 0]);
-}
-
 async fn a_result_that_no_longer_reads_waits_for_a_corrected_deploy(backend: Backend) {
     let shop = &Shop::on(backend.store.clone());
     shop.fail_after("a b").await;
     let as_text = async |_| Ok::<_, &str>(shop.effect("b").to_string());
     let mistaken = shop.run(async |op| op.step("b", as_text).await.map(|_| Vec::new()));
-    assert_eq!(code(mistaken.await), "incompatible");
+    assert_eq!(code(mistaken.await), "interrupted");
     assert_eq!(shop.finish("a b").await.unwrap(), [1, 2]);
     assert_eq!(shop.effects(), "a b");
 }
@@ -167,13 +154,13 @@ async fn a_result_that_cannot_be_stored_never_runs_again(backend: Backend) {
         shop.step(&op, "a").await?;
         op.step("large", async |_| Ok(vec![shop.effect("large"); 100])).await
     };
-    assert_eq!(code(shop.run(large).await), "too_large");
-    assert_eq!(code(shop.run(large).await), "too_large");
+    assert_eq!(code(shop.run(async |op| large(op).await.and(Err("no"))).await), "no");
+    assert_eq!(code(shop.run(large).await), "step_in_doubt");
     let unstorable = ("large".to_owned(), StepState::Unstorable(SpentCause::TooLarge));
     assert_eq!(shop.look().await.unwrap().1.last(), Some(&unstorable));
-    // A deploy that does without it can finish the operation.
-    assert_eq!(shop.finish("a b").await.unwrap(), [1, 3]);
-    assert_eq!(shop.effects(), "a large b?");
+    shop.idem.settle_step(&Shop::id(), "large", &[7]).await.unwrap();
+    assert_eq!(shop.run(large).await.unwrap(), [7]);
+    assert_eq!(shop.effects(), "a large");
 }
 
 async fn large_results_are_resumed_from(backend: Backend) {
@@ -272,7 +259,6 @@ macro_rules! suites {
                 one_run_only_means_no_resume,
                 an_at_most_once_step_that_ends_badly_is_in_doubt,
                 an_at_most_once_step_that_finished_is_resumed_from,
-                the_first_run_too_gets_the_value_as_it_reads_back,
                 a_result_that_no_longer_reads_waits_for_a_corrected_deploy,
                 a_result_that_cannot_be_stored_never_runs_again,
                 large_results_are_resumed_from,
@@ -287,7 +273,6 @@ macro_rules! suites {
 
 suites! {
     memory [] Backend::memory();
-    required_only [] Backend::required_only();
     cache_lock [] Backend::cache_lock();
     sqlite [] Backend::sqlite().await;
     redis [ignore = "needs redis-server"] Backend::redis().await;

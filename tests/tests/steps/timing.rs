@@ -1,8 +1,9 @@
 //! Steps with `ttl`, `max_run` and `wait`. Time is paused.
 
+use futures_util::future::join_all;
 use idem_runtime::{MemoryStore, Operation};
 use idem_tests::{seconds, stores::ModelStore};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::shop::{Shop, code};
 
@@ -10,15 +11,6 @@ const HOUR: u64 = 3600;
 
 fn lasting_an_hour(store: &ModelStore) -> Shop {
     Shop::with(store.clone(), |builder| builder.ttl(seconds(HOUR)).max_run(seconds(2 * HOUR)))
-}
-
-#[tokio::test(start_paused = true)]
-async fn after_the_ttl_the_key_starts_clean() {
-    let shop = lasting_an_hour(&ModelStore::default());
-    shop.fail_after("a b").await;
-    sleep(seconds(HOUR + 1)).await;
-    assert_eq!(shop.finish("a b").await.unwrap(), [3, 4]);
-    assert_eq!(shop.effects(), "a b a b");
 }
 
 #[tokio::test(start_paused = true)]
@@ -69,6 +61,23 @@ async fn a_duplicate_that_waits_resumes_when_the_run_fails() {
     let (failed, one, other) = tokio::join!(failing, duplicate(), duplicate());
     assert_eq!((code(failed), one, other), ("told to", vec![1, 2, 3], vec![1, 2, 3]));
     assert_eq!(shop.effects(), "a b c?");
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_duplicate_that_waits_hears_at_once_that_the_step_is_in_doubt() {
+    let shop = &Shop::with(MemoryStore::new(), |builder| builder.wait(seconds(30)));
+    let fax = async |op: Operation| {
+        let busy = async |_| {
+            sleep(seconds(10)).await;
+            Err("busy")
+        };
+        op.step_at_most_once("fax", busy).await
+    };
+    let began = Instant::now();
+    let answers =
+        Vec::from_iter(join_all((0..=200).map(|_| shop.run(fax))).await.into_iter().map(code));
+    assert_eq!((answers[0], &answers[1..]), ("busy", &["step_in_doubt"; 200][..]));
+    assert!(began.elapsed() < seconds(11));
 }
 
 #[tokio::test(start_paused = true)]

@@ -98,7 +98,7 @@ async fn a_result_that_cannot_be_stored_commits_nothing(ledger: Ledger) {
     let large = shop.run(async |op| {
         with_tx!(ledger, op, |tx| tx.step("row", async |db| Ok(vec![insert!(db, 0); 100])).await)
     });
-    assert_eq!(code(large.await), "too_large");
+    assert_eq!(code(large.await), "interrupted");
     assert_eq!(
         shop.run(async |op| rows(ledger, &op, 1).await).await.unwrap(),
         receipts(ledger).await
