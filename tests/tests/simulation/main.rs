@@ -3,6 +3,7 @@
 //!
 //! `IDEM_SEEDS` sets how many seeds run, and `IDEM_SEED` runs the one that a failure printed.
 
+mod market;
 mod network;
 mod referee;
 mod steps;
@@ -64,5 +65,31 @@ fn without_any_one_fence_of_steps_some_seed_does() {
     ];
     for flaw in fences {
         assert_breaks(flaw, |seed, store| simulate(steps::run(seed, store)));
+    }
+}
+
+#[test]
+fn no_seed_breaks_a_rule_of_paths_or_operators() {
+    assert_holds(|seed| simulate(market::run(seed, ModelStore::default())));
+}
+
+#[test]
+fn without_any_one_fence_some_seed_with_operators_does() {
+    let fences = [
+        Flaw::RenewIgnoresOwner,
+        Flaw::CompleteIgnoresOwner,
+        Flaw::ReleaseIgnoresOwner,
+        Flaw::ForgetIgnoresOwner,
+        Flaw::TakeoverIgnoresOwner,
+        Flaw::ReplaceIgnoresOwner,
+        Flaw::AppendIgnoresOwner,
+        Flaw::ReleasesCompleted,
+        Flaw::ReplacesCompleted,
+        Flaw::TakesOverCompleted,
+        Flaw::TakesOverRenewed,
+        Flaw::FreeKeepsSteps,
+    ];
+    for flaw in fences {
+        assert_breaks(flaw, |seed, store| simulate(market::run(seed, store)));
     }
 }

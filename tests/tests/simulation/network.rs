@@ -15,9 +15,16 @@ pub fn up_to(longest: Duration, random: &mut Rng) -> Duration {
     millis(random.u64(..longest.as_millis() as u64))
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Claims {
+    MayEcho,
+    /// Nothing can fence a copy of a claim that arrives after an operator has erased its record.
+    ArriveOnce,
+}
+
 /// Each call may meet any fate, and now and then the instance stalls for more than a lease.
 /// Calls of the kind `slow` always arrive late.
-pub fn unreliable(network: &Faulty, slow: Option<Call>, mut random: Rng) {
+pub fn unreliable(network: &Faulty, slow: Option<Call>, claims: Claims, mut random: Rng) {
     let (mut stalled_until, fault_percent) = (Instant::now(), random.u8(5..50));
     network.decide(move |call| {
         if random.u8(..30) == 0 {
@@ -38,7 +45,11 @@ pub fn unreliable(network: &Faulty, slow: Option<Call>, mut random: Rng) {
             Fate::ArriveLate(delay),
             Fate::FailThenArrive(delay),
             Fate::AnswerLate(delay),
-            Fate::Echo(delay),
+            if (call, claims) == (Call::Claim, Claims::ArriveOnce) {
+                Fate::Repeat
+            } else {
+                Fate::Echo(delay)
+            },
         ];
         if random.u8(..100) < fault_percent { random.choice(faults).unwrap() } else { Fate::Pass }
     });

@@ -11,11 +11,11 @@ use futures_util::future::{join_all, try_join_all};
 use idem_runtime::{Error, Idempotency, Operation, RunError, SpentCause, Step};
 use idem_tests::{
     millis, seconds,
-    stores::{Call, Fate, Faulty, ModelStore, RequiredOnly},
+    stores::{Call, Fate, Faulty, ModelStore},
 };
 use tokio::time::{sleep, timeout};
 
-use crate::network::{LEASE, unreliable, up_to};
+use crate::network::{Claims, LEASE, unreliable, up_to};
 
 const REQUESTS: usize = 60;
 const KEYS: u8 = 6;
@@ -125,15 +125,11 @@ impl Visit {
 /// Returns the rules that were broken.
 pub async fn run(seed: u64, store: ModelStore) -> Vec<String> {
     let mut random = Rng::with_seed(seed);
-    let has_optional_methods = random.u8(..4) != 0;
     let instances = [(); 3].map(|()| {
         let network = Faulty::new(store.clone());
         let slow = [None, Some(Call::TakeOver), Some(Call::Renew), Some(Call::AppendStep)];
-        unreliable(&network, random.choice(slow).unwrap(), random.fork());
-        let builder = match has_optional_methods {
-            true => Idempotency::builder(network.clone()),
-            false => Idempotency::builder(RequiredOnly(network.clone())),
-        };
+        unreliable(&network, random.choice(slow).unwrap(), Claims::MayEcho, random.fork());
+        let builder = Idempotency::builder(network.clone());
         let builder = builder.lock_ttl(LEASE).max_run(LEASE * 8).wait(seconds(random.u64(..3)));
         (builder.store_timeout(seconds(random.u64(1..8))).build(), network)
     });

@@ -21,7 +21,7 @@ use idem_tests::{
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    network::{LEASE, unreliable, up_to},
+    network::{Claims, LEASE, unreliable, up_to},
     referee::Referee,
 };
 
@@ -137,7 +137,7 @@ pub async fn run(seed: u64, store: ModelStore) -> Vec<String> {
     let is_at_most_once = random.u8(..4) == 0;
     let instances = [(); 3].map(|()| {
         let network = Faulty::new(referee.clone());
-        unreliable(&network, None, random.fork());
+        unreliable(&network, None, Claims::MayEcho, random.fork());
         let builder = Idempotency::builder(network.clone())
             .lock_ttl(LEASE)
             .max_run(LEASE * 5)

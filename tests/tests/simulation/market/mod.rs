@@ -1,0 +1,306 @@
+//! One seed's generated handlers and jobs, with racing clients, instances that die, and operators
+//! who forget, erase and settle meanwhile.
+
+mod books;
+mod operator;
+mod program;
+mod witness;
+
+use std::{
+    error::Error as _,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use axum::{
+    Extension, Json, Router,
+    extract::State,
+    http::{Method, StatusCode},
+    routing::post as route,
+};
+use fastrand::Rng;
+use futures_util::future::join_all;
+use idem_runtime::{
+    Error, Idempotency, MemoryStore, Operation, RecordId, RunError, RunState, Scope, idempotent,
+    store::{RecordState, StorageKey, Store},
+};
+use idem_tests::{
+    client::Outgoing,
+    post, seconds,
+    stores::{Call, Fate, Faulty, ModelStore},
+};
+use tokio::time::{Instant, sleep, timeout};
+
+use self::{
+    books::{Books, STEP_RESULT},
+    program::{Failure, Program},
+    witness::Witness,
+};
+use crate::network::{Claims, LEASE, unreliable, up_to};
+
+const STALLS: usize = 4;
+const INSTANCES: usize = 3;
+const TTL: Duration = seconds(24 * 3600);
+/// Longer than any call is delayed.
+const QUIET: Duration = seconds(20);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Door {
+    Route,
+    Job,
+}
+
+/// One caller's key.
+struct Stall {
+    number: usize,
+    door: Door,
+    storage_key: StorageKey,
+    program: Program,
+    books: Books,
+}
+
+fn scope_of(number: usize, door: Door) -> Scope {
+    match door {
+        Door::Route => Scope::principal(number.to_string()),
+        Door::Job => Scope::new(number),
+    }
+}
+
+fn id_of(number: usize, door: Door) -> RecordId {
+    match door {
+        Door::Route => RecordId::route(scope_of(number, door), Method::POST, "/", "k"),
+        Door::Job => RecordId::job(scope_of(number, door), "buy", "k"),
+    }
+}
+
+fn request_of(number: usize) -> Outgoing {
+    post("/").header("authorization", number.to_string()).key("k").json(number.to_string())
+}
+
+/// Learns it from a service of its own.
+async fn storage_key_of(number: usize, door: Door) -> StorageKey {
+    #[idempotent]
+    async fn note() {}
+    let idem = Idempotency::new(MemoryStore::new());
+    let app = Router::new().route("/", route(note)).layer(Extension(idem.clone()));
+    request_of(number).send(&app).await;
+    idem.job("buy").scope(number).run("k", &(), async |_| Ok::<_, ()>(())).await.unwrap();
+    idem.lookup(&id_of(number, door)).await.unwrap().unwrap().storage_key
+}
+
+impl Stall {
+    async fn new(number: usize, mut random: Rng) -> Self {
+        let door = random.choice([Door::Route, Door::Job]).unwrap();
+        let storage_key = storage_key_of(number, door).await;
+        let program = Program::generate(&mut random);
+        Self { number, door, storage_key, program, books: Books::new(random) }
+    }
+
+    fn scope(&self) -> Scope {
+        scope_of(self.number, self.door)
+    }
+
+    fn id(&self) -> RecordId {
+        id_of(self.number, self.door)
+    }
+}
+
+struct Market {
+    store: ModelStore,
+    stalls: Vec<Stall>,
+}
+
+impl Market {
+    fn books_of(&self, key: &StorageKey) -> &Books {
+        &self.stalls.iter().find(|stall| stall.storage_key == *key).unwrap().books
+    }
+
+    /// The store has nothing of a life that has ended, and no step of an operation that has.
+    async fn check_store(&self) {
+        for (key, data) in self.store.contents() {
+            let key = key.parse().unwrap();
+            let Some(record) = self.store.get(&key).await.unwrap() else { continue };
+            let (books, text) = (self.books_of(&key), String::from_utf8_lossy(&data));
+            let has_remains = books.life().earlier().any(|life| text.contains(&life.tag()));
+            books.expect(!has_remains, "the store holds what an operator has deleted");
+            let has_steps = record.state == RecordState::Completed && text.contains(STEP_RESULT);
+            books.expect(!has_steps, "the store holds steps of an operation that has ended");
+        }
+    }
+}
+
+#[idempotent]
+async fn buy(
+    State(market): State<Arc<Market>>,
+    op: Operation,
+    Json(number): Json<usize>,
+) -> Result<String, StatusCode> {
+    let Stall { program, books, .. } = &market.stalls[number];
+    program.run(books, op).await.map_err(|failure| match failure {
+        Failure::Declined => StatusCode::PAYMENT_REQUIRED,
+        _ => StatusCode::BAD_GATEWAY,
+    })
+}
+
+#[derive(Clone)]
+struct Instance {
+    market: Arc<Market>,
+    network: Faulty,
+    idem: Idempotency,
+    app: Router,
+}
+
+impl Instance {
+    fn start(market: &Arc<Market>, random: &mut Rng) -> Self {
+        let network = Faulty::new(Witness(Arc::clone(market)));
+        let slow = [Call::TakeOver, Call::Renew, Call::AppendStep, Call::Complete, Call::Forget];
+        let slow = random.choice(slow).filter(|_| random.bool());
+        unreliable(&network, slow, Claims::ArriveOnce, random.fork());
+        let idem = Idempotency::builder(network.clone())
+            .ttl(TTL)
+            .count_unfinished(None)
+            .lock_ttl(LEASE)
+            .max_run(LEASE * 10)
+            .wait(seconds(random.u64(..3)))
+            .store_timeout(seconds(random.u64(1..8)))
+            .build();
+        let app = Router::new().route("/", route(buy)).with_state(Arc::clone(market));
+        Self { market: Arc::clone(market), network, app: app.layer(Extension(idem.clone())), idem }
+    }
+
+    /// Its runs stop, and the store hears no more of them.
+    fn kill(&self) {
+        self.network.all(Fate::Fail);
+        let idem = self.idem.clone();
+        tokio::spawn(async move { idem.shut_down(Duration::ZERO).await });
+    }
+
+    async fn job(self, number: usize) -> Option<String> {
+        let Stall { program, books, .. } = &self.market.stalls[number];
+        let work = async |op| match program.run(books, op).await {
+            Err(Failure::Declined) => Ok(None),
+            outcome => outcome.map(Some),
+        };
+        match self.idem.job("buy").scope(number).run("k", &number, work).await {
+            Ok(ran) => return ran.value,
+            Err(RunError::Idempotency(error @ Error::Interrupted(_))) => {
+                let has_strayed = error.source().unwrap().to_string().contains("cannot start");
+                books.expect(!has_strayed || !program.is_right(), "a right program was stopped");
+            }
+            Err(_) => {}
+        }
+        None
+    }
+
+    async fn send(self, number: usize) {
+        let market = Arc::clone(&self.market);
+        let Stall { door, books, .. } = &market.stalls[number];
+        let asked = books.life();
+        let response = match door {
+            Door::Job => self.job(number).await,
+            Door::Route => {
+                let reply = request_of(number).send(&self.app).await;
+                reply.status.is_success().then(|| reply.text().to_owned())
+            }
+        };
+        response.inspect(|response| books.check_response(asked, response));
+    }
+}
+
+/// The instances that are alive come first.
+struct Fleet(Mutex<Vec<Instance>>);
+
+impl Fleet {
+    fn any(&self, random: &mut Rng) -> Instance {
+        self.0.lock().unwrap()[random.usize(..INSTANCES)].clone()
+    }
+
+    fn all(&self) -> Vec<Instance> {
+        self.0.lock().unwrap().clone()
+    }
+
+    async fn lose_instances(&self, market: &Arc<Market>, mut random: Rng) {
+        for _ in 0..random.usize(..3) {
+            sleep(up_to(LEASE * 6, &mut random)).await;
+            let (mut instances, new) =
+                (self.0.lock().unwrap(), Instance::start(market, &mut random));
+            let dead = std::mem::replace(&mut instances[random.usize(..INSTANCES)], new);
+            dead.kill();
+            instances.push(dead);
+        }
+    }
+
+    /// Gives its answer no time to come before the next retry, and may hang up.
+    async fn be_a_client(&self, stall: &Stall, requests: usize) {
+        let (mut random, mut sent) = (stall.books.random(), Vec::new());
+        for _ in 0..requests {
+            let patience = if random.u8(..4) == 0 { up_to(LEASE, &mut random) } else { TTL };
+            sent.push(tokio::spawn(timeout(patience, self.any(&mut random).send(stall.number))));
+            sleep(up_to(LEASE * 2, &mut random)).await;
+        }
+        for error in join_all(sent).await.into_iter().filter_map(Result::err) {
+            stall.books.expect(error.into_panic().is::<()>(), "idem panicked");
+        }
+    }
+}
+
+/// Once all is calm. Gives whether the operation has ended, or never began.
+async fn see_through(stall: &Stall, desk: &Idempotency, instance: &Instance) -> bool {
+    let deadline = Instant::now() + seconds(120);
+    while Instant::now() < deadline {
+        match operator::attend(desk, stall).await {
+            None => return !stall.books.has_begun(),
+            Some(RunState::Completed | RunState::Failed) => return true,
+            Some(_) => instance.clone().send(stall.number).await,
+        }
+        sleep(seconds(10)).await;
+    }
+    false
+}
+
+/// Returns the rules that were broken.
+pub async fn run(seed: u64, store: ModelStore) -> Vec<String> {
+    let mut random = Rng::with_seed(seed);
+    let stalls = join_all((0..STALLS).map(|number| Stall::new(number, random.fork()))).await;
+    let market = Arc::new(Market { store, stalls });
+    let mut start = || Instance::start(&market, &mut random);
+    let (desk, fleet) = (start(), Fleet(Mutex::new([(); INSTANCES].map(|()| start()).into())));
+
+    let trade = async |stall: &Stall| {
+        tokio::join!(biased; fleet.be_a_client(stall, 10), operator::meddle(&desk.idem, stall));
+    };
+    let trading = join_all(market.stalls.iter().map(trade));
+    tokio::join!(biased; trading, fleet.lose_instances(&market, random.fork()));
+
+    let instances = fleet.all();
+    instances[..INSTANCES].iter().chain([&desk]).for_each(|alive| alive.network.all(Fate::Pass));
+    market.stalls.iter().for_each(|stall| stall.books.calm_down());
+    sleep(QUIET).await;
+    market.check_store().await;
+    for stall in market.stalls.iter().filter(|stall| stall.program.is_right()) {
+        let has_ended = see_through(stall, &desk.idem, &instances[0]).await;
+        stall.books.expect(has_ended, "an operation that was written rightly never ended");
+    }
+
+    // What the dead still had to write arrives at last.
+    instances.iter().for_each(|instance| instance.network.all(Fate::Pass));
+    let shut_down = instances.iter().map(|instance| instance.idem.shut_down(LEASE * 10));
+    join_all(shut_down).await;
+    sleep(QUIET).await;
+    market.check_store().await;
+    for stall in &market.stalls {
+        if operator::attend(&desk.idem, stall).await.is_some_and(RunState::is_open) {
+            stall.books.expect(desk.idem.forget(&stall.id()).await.is_ok(), "a key stayed held");
+        }
+    }
+    drop((desk, fleet, instances));
+    sleep(TTL + QUIET).await;
+    let mut violations = Vec::new();
+    for Stall { storage_key, books, number, door, program } in &market.stalls {
+        let record = market.store.get(storage_key).await.unwrap();
+        books.expect(record.is_none(), "a record that has ended outlived its `ttl`");
+        let broken = books.violations().into_iter();
+        violations.extend(broken.map(|rule| format!("{rule}: {door:?} {number}, {program:?}")));
+    }
+    violations
+}
