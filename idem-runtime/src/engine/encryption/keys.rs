@@ -33,7 +33,12 @@ impl EncryptionKey {
         Self(bytes)
     }
 
-    fn id(&self) -> KeyId {
+    /// The 8 hex digits by which records and logs name this key. They are no secret.
+    pub fn id(&self) -> String {
+        Hex(&self.digest()).to_string()
+    }
+
+    fn digest(&self) -> KeyId {
         let mut hasher = Hasher::new(Purpose::KeyId);
         hasher.raw(&self.0);
         hasher.finish_short()
@@ -52,7 +57,7 @@ impl FromStr for EncryptionKey {
 
 impl fmt::Debug for EncryptionKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "EncryptionKey(id {})", Hex(&self.id()))
+        write!(f, "EncryptionKey(id {})", self.id())
     }
 }
 
@@ -62,7 +67,7 @@ pub(super) struct Keyring(Vec<(KeyId, Xaes256Gcm)>);
 impl Keyring {
     pub(super) fn new(current: &EncryptionKey, previous: &[EncryptionKey]) -> Self {
         let keys = [current].into_iter().chain(previous);
-        Self(keys.map(|key| (key.id(), Xaes256Gcm::new(&key.0.into()))).collect())
+        Self(keys.map(|key| (key.digest(), Xaes256Gcm::new(&key.0.into()))).collect())
     }
 
     /// Appends to `head` the key's id, a nonce, the encrypted `secret` and the tag.
