@@ -11,7 +11,7 @@ use clap::{Parser, Subcommand};
 use idem_runtime::store::StorageKey;
 
 use crate::{
-    commands::{Doctor, Erase, Forget, List, Schema, Settle, Show},
+    commands::{Doctor, Erase, Forget, Keys, List, Schema, Settle, Show},
     connect::StoreOptions,
     failure::{Exit, Failure},
     output::complain,
@@ -62,6 +62,7 @@ pub enum Command {
     Settle(Settle),
     Forget(Forget),
     Erase(Erase),
+    Keys(Keys),
     Schema(Schema),
     Doctor(Doctor),
 }

@@ -48,7 +48,8 @@ impl StoreOptions {
     }
 }
 
-fn keys() -> Result<Vec<EncryptionKey>, Failure> {
+/// The current one comes first.
+pub fn keys() -> Result<Vec<EncryptionKey>, Failure> {
     let text = env::var_os(KEYS_VARIABLE).unwrap_or_default();
     let text = text.to_string_lossy();
     let keys = text.split([',', ' ', '\n']).filter(|key| !key.trim().is_empty()).map(str::parse);

@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, io, process::ExitCode};
 
-use idem_runtime::{Error, OperatorError};
+use idem_runtime::OperatorError;
 
 use crate::output::complain;
 
@@ -45,17 +45,6 @@ impl From<OperatorError> for Failure {
             _ => Exit::Failed,
         }
         .because(error)
-    }
-}
-
-/// An [`Error`]'s own text is advice to a client.
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::InProgress => OperatorError::Running.into(),
-            Error::StoreUnavailable(cause) => Exit::Failed.because(cause),
-            other => Exit::Failed.because(other),
-        }
     }
 }
 

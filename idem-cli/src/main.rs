@@ -7,7 +7,10 @@ mod connect;
 mod failure;
 mod log;
 mod output;
+mod part;
+mod question;
 mod records;
+mod request;
 
 use std::process::ExitCode;
 
@@ -34,6 +37,7 @@ async fn run(Arguments { store, json, log, command }: Arguments) -> Result<(), F
         Command::Settle(settle) => settle.run(&store, &output).await,
         Command::Forget(forget) => forget.run(&store, &output).await,
         Command::Erase(erase) => erase.run(&store, &output).await,
+        Command::Keys(keys) => keys.run(&store, &output).await,
         Command::Schema(schema) => schema.run(&store, &output),
         Command::Doctor(doctor) => doctor.run(&store, &output).await,
     }

@@ -2,14 +2,12 @@
 
 use std::{
     fmt::Write as _,
-    io::{self, IsTerminal, Write},
+    io::{self, Write},
     time::Duration,
 };
 
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::Value;
-
-use crate::failure::{Exit, Failure};
 
 #[derive(Clone)]
 pub struct Output {
@@ -93,24 +91,12 @@ pub fn complain(line: &str) {
     writeln!(io::stderr(), "{}", as_text(line)).ok();
 }
 
-pub fn confirm(question: &str) -> Result<(), Failure> {
-    if !io::stdin().is_terminal() {
-        return Err(Exit::Refused.because(format!("{question} To do so from a script, add --yes.")));
-    }
-    write!(io::stderr(), "{question} [y/N] ").ok();
-    let answer = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
-    match answer.trim().to_ascii_lowercase().as_str() {
-        "y" | "yes" => Ok(()),
-        _ => Err(Exit::Refused.because("nothing was changed")),
-    }
-}
-
 /// `3 records`, or `1 record`.
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-fn as_text(text: &str) -> String {
+pub fn as_text(text: &str) -> String {
     escaped(text, |c, out| out.extend(c.escape_default()))
 }
 

@@ -19,18 +19,22 @@ pub struct Named {
 
 impl Named {
     pub async fn find(&self, idem: &Idempotency, output: &Output) -> Result<RecordInfo, Failure> {
-        let _progress = output.progress("looking for the record");
-        Ok(idem.lookup(&self.record).await?.ok_or(OperatorError::NotFound)?)
+        find(&self.record, idem, output).await
     }
+}
+
+pub async fn find(
+    id: &RecordId,
+    idem: &Idempotency,
+    output: &Output,
+) -> Result<RecordInfo, Failure> {
+    let _progress = output.progress("looking for the record");
+    Ok(idem.lookup(id).await?.ok_or(OperatorError::NotFound)?)
 }
 
 /// As the logs have it.
 pub fn logged_id(key: &StorageKey) -> String {
     key.to_string().rsplit(':').next().unwrap_or_default().to_owned()
-}
-
-fn state(record: &RecordInfo) -> (&'static str, Option<SpentCause>) {
-    (record.state.code(), record.cause.filter(|_| record.state == RunState::Spent))
 }
 
 fn step_state(step: &StepInfo) -> (&'static str, Option<SpentCause>) {
@@ -50,11 +54,16 @@ fn with_cause((state, cause): (&str, Option<SpentCause>)) -> String {
 }
 
 pub fn state_text(record: &RecordInfo) -> String {
-    with_cause(state(record))
+    with_cause((record.state.code(), record.cause.filter(|_| record.state == RunState::Spent)))
 }
 
 pub fn step_state_text(step: &StepInfo) -> String {
     with_cause(step_state(step))
+}
+
+/// They are not counted once a record has ended.
+pub fn runs(record: &RecordInfo) -> Option<u32> {
+    Some(record.runs).filter(|runs| *runs > 0)
 }
 
 /// In its two largest units, such as `3h 5m`.
@@ -68,20 +77,21 @@ pub fn object(record: &RecordInfo) -> Value {
         let (state, cause) = step_state(step);
         json!({ "name": step.name, "state": state, "cause": cause.map(SpentCause::code), "key": step.key })
     };
-    let (state, cause) = state(record);
     json!({
         "record": logged_id(&record.storage_key),
         "storage_key": record.storage_key.to_string(),
         "prefix": record.storage_key.prefix(),
         "scope": record.scope().to_string(),
-        "state": state,
-        "cause": cause.map(SpentCause::code),
+        "state": record.state.code(),
+        "cause": record.cause.map(SpentCause::code),
+        "runs": runs(record),
         "route": record.route,
         "job": record.job,
         "status": record.status,
         "age_seconds": record.age.as_secs(),
         "expires_in_seconds": record.expires_in.map(|left| left.as_secs()),
         "encrypted": record.is_encrypted,
+        "encryption_keys": record.encryption_keys,
         "steps": Vec::from_iter(record.steps.iter().map(step)),
     })
 }

@@ -9,7 +9,8 @@ use crate::{
     caller::Caller,
     connect::StoreOptions,
     failure::{Exit, Failure},
-    output::{Output, complain, confirm, counted},
+    output::{Output, complain, counted},
+    question::confirm,
     records::logged_id,
 };
 

@@ -1,8 +1,17 @@
 use clap::Args;
-use idem_runtime::OperatorError;
+use idem_runtime::{Idempotency, OperatorError, RecordInfo, RunState};
 use serde_json::json;
 
-use crate::{connect::StoreOptions, failure::Failure, output::Output, records::Named};
+use crate::{
+    connect::StoreOptions,
+    failure::{Exit, Failure},
+    output::{Output, counted},
+    question::confirm,
+    records::Named,
+};
+
+const CONSEQUENCE: &str =
+    "a retry runs it from the start with new provider keys, so providers will act again";
 
 /// Delete one record and its steps, so that a retry runs the whole request again
 #[derive(Args)]
@@ -10,19 +19,56 @@ use crate::{connect::StoreOptions, failure::Failure, output::Output, records::Na
 Examples:
   idem forget RECORD
 
-Do this only if the request had no effect, or may have it twice. Otherwise use `idem settle`.")]
+The retry has new provider keys, so providers will act again: a card is charged a second time.
+Do this only if the request had no effect, or you have undone it. Otherwise use `idem settle`.")]
 pub struct Forget {
     #[command(flatten)]
     named: Named,
+
+    /// Do not ask before a half-done operation is deleted
+    #[arg(long, short)]
+    yes: bool,
 }
 
 impl Forget {
     pub async fn run(self, store: &StoreOptions, output: &Output) -> Result<(), Failure> {
-        let (idem, progress) = (store.open().await?, output.progress("looking for the record"));
-        if !idem.forget(&self.named.record).await? {
+        let idem = store.open().await?;
+        let id = match self.named.find(&idem, output).await {
+            Ok(record) if record.state == RunState::Running => {
+                return Err(OperatorError::Running.into());
+            }
+            Ok(record) => {
+                let has_ended = matches!(record.state, RunState::Spent | RunState::Completed);
+                if !self.yes && !has_ended {
+                    ask_about(&record, &idem).await?;
+                }
+                record.id()
+            }
+            Err(Failure { exit: Exit::Failed, message }) => {
+                if !self.yes {
+                    ask(&format!("The record cannot be read ({message}), so it may be half done"))?;
+                }
+                self.named.record
+            }
+            Err(failure) => return Err(failure),
+        };
+        if !idem.forget(&id).await? {
             return Err(OperatorError::NotFound.into());
         }
-        drop(progress);
-        Ok(output.outcome("forgotten: a retry runs it again", json!({ "forgotten": true }))?)
+        Ok(output.outcome(&format!("forgotten: {CONSEQUENCE}"), json!({ "forgotten": true }))?)
     }
+}
+
+async fn ask_about(record: &RecordInfo, idem: &Idempotency) -> Result<(), Failure> {
+    let steps = counted(record.steps.len() as u64, "known step");
+    ask(&format!("The operation is half done ({}, {steps})", record.state.code()))?;
+    let progress = |record: &RecordInfo| (record.state, record.runs);
+    if idem.lookup(&record.id()).await?.is_some_and(|now| progress(&now) != progress(record)) {
+        return Err(Exit::Refused.because("the operation has moved on meanwhile: look at it again"));
+    }
+    Ok(())
+}
+
+fn ask(situation: &str) -> Result<(), Failure> {
+    confirm(&format!("{situation}. Once it is forgotten, {CONSEQUENCE}. Forget it?"))
 }

@@ -21,7 +21,7 @@ Examples:
   idem list --scope 42 --json")]
 pub struct List {
     /// Only records in this state: running, unfinished (with those in doubt or parked), in-doubt,
-    /// parked, failed, spent or completed
+    /// parked, failed, spent, completed or unreadable
     #[arg(long)]
     state: Option<RunState>,
 

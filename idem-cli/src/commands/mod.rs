@@ -3,12 +3,13 @@
 mod doctor;
 mod erase;
 mod forget;
+mod keys;
 mod list;
 mod schema;
 mod settle;
 mod show;
 
 pub use self::{
-    doctor::Doctor, erase::Erase, forget::Forget, list::List, schema::Schema, settle::Settle,
-    show::Show,
+    doctor::Doctor, erase::Erase, forget::Forget, keys::Keys, list::List, schema::Schema,
+    settle::Settle, show::Show,
 };

@@ -21,7 +21,8 @@ use crate::{
   idem settle RECORD --status 201 --body-file out.json  a request's response, replayed from now on
   idem settle RECORD --result '{"invoice":7}'           a job's result, replayed from now on
 
-A stored result is never overwritten, so neither is one that you give here."#)]
+To correct a step, settle it again: that works until a run has gone on from it. A response or
+a job's result is never overwritten."#)]
 pub struct Settle {
     #[command(flatten)]
     named: Named,

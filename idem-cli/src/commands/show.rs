@@ -1,26 +1,42 @@
 use std::{fs, path::PathBuf};
 
 use clap::Args;
-use idem_runtime::{Contents, RecordInfo};
+use idem_runtime::{Contents, RecordId, RecordInfo, RunState, SpentCause};
 use serde_json::{Value, json};
 
 use crate::{
     connect::StoreOptions,
     failure::{Exit, Failure},
     output::Output,
-    records::{self, Named},
+    part::Part,
+    records,
+    request::Request,
 };
 
-/// Show one record: its state, age, route or job, status and steps
+const AFTER_A_CRASH: [&str; 3] = [
+    "",
+    "A run crashed, so a further step may have run and left no trace here.",
+    "To ask its provider, get its key with --step NAME.",
+];
+
+/// Show one record: its state, how its last run ended, and its steps with their provider keys
 #[derive(Args)]
-#[command(after_help = "\
-Examples:
+#[command(mut_group("caller", |group| group.conflicts_with("record")))]
+#[command(after_help = r#"Examples:
   idem show RECORD
+  idem show --scope 42 --path /orders --key 8e03978e
+  idem show --job bill --key 1007
+  idem show RECORD --step charge --step '["ship",7]'
   idem show RECORD --body
-  idem show RECORD --body-file receipt.pdf")]
+  idem show RECORD --body-file receipt.pdf"#)]
 pub struct Show {
-    #[command(flatten)]
-    named: Named,
+    /// The `record` field of a log line, or a whole storage key, which spares a search
+    #[arg(required_unless_present = "key")]
+    record: Option<RecordId>,
+
+    /// Also give the provider key of this step, which need not have run; written as for --scope
+    #[arg(long, value_name = "NAME", allow_negative_numbers = true)]
+    step: Vec<String>,
 
     /// Also print what it stores: the response, the job's result, or the steps' results
     #[arg(long)]
@@ -29,12 +45,25 @@ pub struct Show {
     /// Write the response's body or the job's result to this file, byte for byte
     #[arg(long, value_name = "FILE")]
     body_file: Option<PathBuf>,
+
+    #[command(flatten)]
+    request: Request,
+}
+
+/// A step that the operator has named, and that the record does not have.
+struct Unrecorded<'a> {
+    name: &'a str,
+    key: String,
 }
 
 impl Show {
     pub async fn run(self, store: &StoreOptions, output: &Output) -> Result<(), Failure> {
         let idem = store.open().await?;
-        let record = self.named.find(&idem, output).await?;
+        let record = match &self.record {
+            Some(id) => records::find(id, &idem, output).await?,
+            None => self.request.find(&idem).await?,
+        };
+        let unrecorded = self.unrecorded(&record)?;
         let mut contents = Contents::Nothing;
         if self.body || self.body_file.is_some() {
             contents = idem.contents(&record.id()).await?;
@@ -47,10 +76,32 @@ impl Show {
         }
         let shown = if self.body { &contents } else { &Contents::Nothing };
         if output.is_json {
-            return Ok(output.objects([object(&record, shown)])?);
+            return Ok(output.objects([object(&record, &unrecorded, shown)])?);
         }
-        Ok(output.lines([facts(&record), steps(&record, shown), stored(shown)].concat())?)
+        let steps = steps(&record, &unrecorded, shown);
+        let has_crashed = record.state.is_open() && record.cause == Some(SpentCause::Crashed);
+        let note = AFTER_A_CRASH.iter().filter(|_| has_crashed).map(|line| (*line).to_owned());
+        Ok(output.lines([facts(&record), steps, note.collect(), stored(shown)].concat())?)
     }
+
+    fn unrecorded(&self, record: &RecordInfo) -> Result<Vec<Unrecorded<'_>>, Failure> {
+        let is_recorded = |name: &str| record.steps.iter().any(|step| step.name == name);
+        let mut steps = Vec::new();
+        for name in self.step.iter().filter(|name| !is_recorded(name)) {
+            steps.extend(record.step_key(step_name(name)?).map(|key| Unrecorded { name, key }));
+        }
+        Ok(steps)
+    }
+}
+
+/// A key for the wrong name would be unknown to the provider, as if the step had not run.
+fn step_name(text: &str) -> Result<Part, Failure> {
+    if text.contains(':') && !text.starts_with(['"', '[']) {
+        return Err(Exit::Usage.because(
+            r#"a name with `:` may be a tuple or text: write '["ship",7]' or '"ship:7"'"#,
+        ));
+    }
+    text.parse().map_err(|error| Exit::Usage.because(format!("the step's name is wrong: {error}")))
 }
 
 fn body(contents: &Contents) -> Option<&[u8]> {
@@ -77,31 +128,41 @@ fn text(bytes: &[u8]) -> String {
 }
 
 fn facts(record: &RecordInfo) -> Vec<String> {
+    let last_run = record.cause.filter(|_| record.state != RunState::Spent);
+    let is_kept = record.state.is_open() && record.state != RunState::Running;
+    let expires_in = record.expires_in.map(records::span).or(is_kept.then(|| "never".to_owned()));
+    let encrypted = match record.is_encrypted {
+        true => format!("yes, with the key {}", record.encryption_keys.join(" and ")),
+        false => "no".to_owned(),
+    };
     let facts = [
         ("record", Some(records::logged_id(&record.storage_key))),
         ("state", Some(records::state_text(record))),
         ("route", record.route.clone()),
         ("job", record.job.clone()),
+        ("runs", records::runs(record).map(|runs| runs.to_string())),
+        ("last run", last_run.map(|cause| cause.code().to_owned())),
         ("status", record.status.map(|status| status.to_string())),
         ("age", Some(records::span(record.age))),
-        ("expires in", record.expires_in.map(records::span)),
+        ("expires in", expires_in),
         ("prefix", Some(record.storage_key.prefix().to_owned())),
         ("scope", Some(record.scope().to_string())),
-        ("encrypted", Some(if record.is_encrypted { "yes" } else { "no" }.to_owned())),
+        ("encrypted", Some(encrypted)),
     ];
-    facts.into_iter().filter_map(|(name, value)| Some(format!("{name:12}{}", value?))).collect()
+    facts.into_iter().filter_map(|(name, value)| Some(format!("{name:14}{}", value?))).collect()
 }
 
-fn steps(record: &RecordInfo, contents: &Contents) -> Vec<String> {
+fn steps(record: &RecordInfo, unrecorded: &[Unrecorded], contents: &Contents) -> Vec<String> {
     let columns = |state: &str, key: &str, name: &str| format!("{state:25}  {key:36}  {name}");
-    let mut lines = Vec::new();
+    if record.steps.is_empty() && unrecorded.is_empty() {
+        return Vec::new();
+    }
+    let mut lines = vec![String::new(), columns("STATE", "KEY", "STEP")];
     for step in &record.steps {
-        if lines.is_empty() {
-            lines.extend([String::new(), columns("STATE", "KEY", "STEP")]);
-        }
         lines.push(columns(&records::step_state_text(step), &step.key, &step.name));
         lines.extend(step_result(contents, &step.name).map(|json| format!("  {json}")));
     }
+    lines.extend(unrecorded.iter().map(|step| columns("unrecorded", &step.key, step.name)));
     lines
 }
 
@@ -118,7 +179,7 @@ fn stored(contents: &Contents) -> Vec<String> {
     lines
 }
 
-fn object(record: &RecordInfo, contents: &Contents) -> Value {
+fn object(record: &RecordInfo, unrecorded: &[Unrecorded], contents: &Contents) -> Value {
     let mut object = records::object(record);
     if let Some(headers) = headers(contents) {
         object["headers"] = json!(headers);
@@ -133,6 +194,11 @@ fn object(record: &RecordInfo, contents: &Contents) -> Value {
         if let Some(json) = step_result(contents, &step.name) {
             object["steps"][place]["result"] = json.into();
         }
+    }
+    if let Some(steps) = object["steps"].as_array_mut() {
+        steps.extend(unrecorded.iter().map(|Unrecorded { name, key }| {
+            json!({ "name": name, "state": "unrecorded", "cause": null, "key": key })
+        }));
     }
     object
 }

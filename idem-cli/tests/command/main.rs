@@ -2,6 +2,7 @@
 
 mod behaviour;
 mod erasing;
+mod on_call;
 mod runbook;
 
 use std::process::{Command, Stdio};

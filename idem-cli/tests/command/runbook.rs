@@ -98,8 +98,8 @@ impl Incident {
         assert!(shown.assert(0, ROUTE).out.lines().any(is_the_step), "{shown:#?}");
         let settle = "idem settle $RECORD --step fax --result";
         self.follow(settle, record).await.assert(0, &format!("settled as done record={record}"));
-        self.follow(settle, record).await.assert(4, "never overwritten");
         assert_eq!(self.retry("sent", "a,fax,b").await.assert_ran(201).json()[2], "fax_81");
+        self.follow(settle, record).await.assert(4, "never overwritten");
         assert_eq!(self.faxes(), 2);
 
         self.retry("lost", "a,fax,b").await.assert_spent("step_in_doubt", None);
