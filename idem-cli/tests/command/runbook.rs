@@ -1,5 +1,5 @@
-//! Follows `docs/runbook.md`: each command is read from that page, and run against a service in a
-//! process of its own, which is killed inside a step.
+//! Follows the runbook in `docs/operations.md`. Each command is read from that page, and run against a
+//! service in a process of its own, which is killed inside a step.
 
 use std::{env, fs, fs::File, process::Command};
 
@@ -16,7 +16,7 @@ use tokio::net::TcpListener;
 
 use crate::{Ran, command, run};
 
-const RUNBOOK: &str = include_str!("../../../docs/runbook.md");
+const RUNBOOK: &str = include_str!("../../../docs/operations.md");
 const KEY: &str = "00112233445566778899aabbccddeeff00112233445566778899aabbccddeeff";
 
 /// The service's process is this program again, started on the test `sqlite` with this variable.
