@@ -227,6 +227,6 @@ fn a_wrong_import_is_found_however_it_is_spelled() {
         assert_eq!(sources.wrong_ways().len(), 1, "{code}");
     }
     let mut sources = Sources::of_the_runtime();
-    sources.add("crate::engine::renewer", "use super::Lease;");
+    sources.add("crate::engine::renewer", "use super::lease::Lease;");
     assert!(sources.cycles().contains(&"crate::engine::renewer".to_owned()));
 }

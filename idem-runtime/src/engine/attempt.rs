@@ -9,8 +9,9 @@ use super::{calls::Calls, decide::OnFailure, encryption::Encryption};
 use crate::{
     model::{
         OwnerToken, RunState, StorageKey, StoreError,
+        identity::ReplayScopeDigest,
         provider_keys::Epoch,
-        record::{Fingerprint, RecordData, ReplayScopeDigest, Stamp},
+        record::{Fingerprint, RecordData, Stamp},
         resumption::{LONGEST_PAUSE, Queue, Resumption},
         time::UnixTime,
     },

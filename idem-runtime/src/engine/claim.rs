@@ -20,7 +20,7 @@ use super::{
     telemetry,
 };
 use crate::{
-    model::{Error, RunState, earlier, record::RecordData},
+    model::{Error, RunState, StorageKey, earlier, record::RecordData},
     store::{Claimed, Record, RecordState, Store},
 };
 
@@ -169,7 +169,7 @@ impl Engine {
         }
         if let Some(abandoned) = self.abandoned.find(record.owner) {
             let settlement = Settlement::restoring(&abandoned, &self.store);
-            let undone = Box::pin(settlement.write(&abandoned, || None, &self.store)).await;
+            let undone = Box::pin(settlement.write(&abandoned, || false, &self.store)).await;
             return undone.map(|_| true).map_err(Error::StoreUnavailable);
         }
         let has_holder = || {
@@ -225,8 +225,8 @@ impl Engine {
     }
 
     /// Whether a request has a record under this key, which only earlier releases claimed.
-    pub(crate) async fn has_record(&self, attempt: &Attempt) -> Result<bool, Error> {
-        let record = self.store.get(&attempt.key).await.map_err(Error::StoreUnavailable)?;
+    pub(crate) async fn has_record(&self, key: &StorageKey) -> Result<bool, Error> {
+        let record = self.store.get(key).await.map_err(Error::StoreUnavailable)?;
         Ok(record.is_some_and(|record| !earlier::is_entry(&record.data)))
     }
 }

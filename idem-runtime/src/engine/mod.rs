@@ -20,7 +20,6 @@ mod abandoned;
 mod attempt;
 mod calls;
 mod claim;
-mod context;
 mod crash;
 mod decide;
 mod detach;
@@ -30,6 +29,7 @@ mod operator;
 mod reading;
 mod recording;
 mod renewer;
+mod replay;
 pub(crate) mod resumer;
 mod run;
 mod settlement;
@@ -52,14 +52,14 @@ use self::{abandoned::Abandoned, encryption::Encryption, renewer::Renewer, waite
 pub(crate) use self::{
     attempt::{Attempt, Policy},
     calls::Calls,
-    context::{Context, Run},
     crash::Saboteur,
     decide::{OnFailure, Standing},
     detach::Detach,
     operator::{Census, Inspection, Pace, Pages, Remains, Removal},
     recording::Recording,
+    replay::replay,
     run::{Door, Start, conduct, resume, run, run_unkeyed},
-    steps::step,
+    steps::{Context, Run, step},
 };
 use crate::{model::record::ResultLimit, store::AnyStore};
 

@@ -13,13 +13,13 @@ use super::{
     Engine,
     attempt::{Attempt, Policy},
     claim::Admission,
-    context::{Context, Run},
     crash::Moment,
     decide::{End, Standing},
     detach,
     lease::Lease,
     recording::Recording,
     resumer::Summons,
+    steps::{Context, Run},
     telemetry::{self, Outcome},
 };
 use crate::{
@@ -238,7 +238,7 @@ pub(crate) async fn run_unkeyed<D: Door>(
     report(&door, None, ended.map(|()| (Outcome::Unkeyed, door.pass(value))))
 }
 
-fn report<D: Door>(
+pub(super) fn report<D: Door>(
     door: &D,
     record: Option<&StorageKey>,
     ended: Result<(Outcome<'_>, D::Answer), Error>,

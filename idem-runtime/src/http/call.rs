@@ -22,14 +22,15 @@ use crate::{
         telemetry::{self, Outcome},
     },
     model::{
-        Error, SpentCause,
+        Error, SpentCause, StorageKey,
         fingerprint::{self, Canonical, Content, Exact},
-        identity::{self, Key, KeyWriter, Scope, Target},
+        identity::{self, Key, KeyWriter, ReplayScopeDigest, Scope, Target},
     },
     service::{
         Service,
         options::{Effective, Options},
     },
+    support::binary::Digest,
 };
 
 /// From this size on, hashing a body takes several times as long as waking a thread for it.
@@ -62,6 +63,13 @@ pub struct Call {
 struct Kept {
     body: Bytes,
     arguments: Result<Vec<(&'static str, Vec<u8>)>, Error>,
+}
+
+/// A keyed request's record, and all that is compared with it but the body.
+pub(super) struct Location {
+    pub(super) key: StorageKey,
+    pub(super) replay_scope: Option<ReplayScopeDigest>,
+    head: fingerprint::Head,
 }
 
 impl Call {
@@ -221,12 +229,9 @@ impl Call {
         Box::new(self.service.http().wire.refuse(&self.route, error, self.head.as_deref()))
     }
 
-    /// What the engine needs to know, under the key and under any merged spelling of it. The
-    /// buffered body is let go of here.
-    pub(super) fn attempts(&mut self) -> Result<(Box<Attempt>, Option<Box<Attempt>>), Error> {
-        let content = std::mem::replace(&mut self.content, Content::Unread);
+    /// Where the request's record is, under the key and under any merged spelling of it.
+    pub(super) fn locate(&mut self) -> Result<(Location, Option<Box<Location>>), Error> {
         let (scope, mut also) = (self.scope.take(), std::mem::take(&mut self.also));
-        let (exact, kept) = (self.exact.take(), self.kept.take());
         let key = self.key.as_ref().ok_or(Error::KeyMissing)?;
         let (head, options) = (self.head(), self.options());
         if let Some(for_all) = &self.service.http().fingerprint_also {
@@ -237,20 +242,31 @@ impl Call {
             None => caller::identify(&self.service.http().trust, options.header(), head)?,
         };
         let target = if options.is_across_routes() { Target::AllRoutes } else { target(head) };
-        let attempt = |key| {
-            let mut attempt = Box::new(Attempt::new(
-                identity::storage_key(options.key_prefix(), &scope, target, key),
-                self.fingerprint_head(key, head, &also).fingerprint(&content, exact.as_deref()),
-                identity::replay_scope(key, self.replay_scope.as_ref(), &cookies),
-                self.service.policy(&self.options),
-            ));
-            if let Some(Kept { body, arguments }) = kept.as_deref() {
-                let arguments = arguments.as_ref().map_err(Error::clone)?;
-                self.service.save(&mut attempt, SavedRequest::write(key, head, arguments, body))?;
-            }
-            Ok::<_, Error>(attempt)
+        let locate = |key| Location {
+            key: identity::storage_key(options.key_prefix(), &scope, target, key),
+            replay_scope: identity::replay_scope(key, self.replay_scope.as_ref(), &cookies),
+            head: self.fingerprint_head(key, head, &also),
         };
-        Ok((attempt(key)?, self.merged_key.as_ref().map(attempt).transpose()?))
+        Ok((locate(key), self.merged_key.as_ref().map(|key| Box::new(locate(key)))))
+    }
+
+    pub(super) fn exact_digest(&self, location: &Location) -> Digest {
+        location.head.exact_digest(&self.content, self.exact.as_deref())
+    }
+
+    /// What the engine needs to claim the record with. The buffered body is let go of here.
+    pub(super) fn attempt(&mut self, location: Location) -> Result<Box<Attempt>, Error> {
+        let content = std::mem::replace(&mut self.content, Content::Unread);
+        let fingerprint = location.head.fingerprint(&content, self.exact.take().as_deref());
+        let policy = self.service.policy(&self.options);
+        let mut attempt =
+            Box::new(Attempt::new(location.key, fingerprint, location.replay_scope, policy));
+        if let Some((kept, key)) = self.kept.take().zip(self.key.as_ref()) {
+            let Kept { body, arguments } = *kept;
+            self.service
+                .save(&mut attempt, SavedRequest::write(key, self.head(), &arguments?, &body))?;
+        }
+        Ok(attempt)
     }
 }
 

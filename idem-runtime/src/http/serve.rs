@@ -6,10 +6,14 @@ use axum::response::Response;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::{call::Call, record::record, stored, treat};
+use super::{
+    call::{Call, Location},
+    record::record,
+    stored, treat,
+};
 use crate::{
     engine::{
-        self, Attempt, Context, Detach, Door, Engine, Recording, Standing, Start,
+        self, Context, Detach, Door, Engine, Recording, Standing, Start,
         resumer::Summons,
         telemetry::{self, Outcome},
     },
@@ -24,14 +28,15 @@ impl Call {
     /// Runs the handler, replays, or refuses.
     pub(crate) fn serve<E: Send + 'static>(mut self: Box<Self>, handler: Handler<E>) -> Handler<E> {
         if self.is_keyed() {
-            return match self.attempts() {
-                Ok((attempt, None)) => {
-                    Box::pin(engine::run(HttpDoor(self, PhantomData), attempt, handler))
+            return match self.locate() {
+                Ok((location, None)) if self.service.engine.expects_result(&location.key) => {
+                    Box::pin(self.serve_retry(location, handler))
                 }
-                Ok((attempt, Some(merged))) => {
-                    Box::pin(self.serve_merged(attempt, merged, handler))
+                Ok((location, None)) => self.claim(location, handler),
+                Ok((location, Some(merged))) => {
+                    Box::pin(self.serve_merged(location, *merged, handler))
                 }
-                Err(error) => Box::pin(std::future::ready(Ok(*self.refuse(&error)))),
+                Err(error) => self.refusal(&error),
             };
         }
         match self.context.take() {
@@ -55,22 +60,52 @@ impl Call {
         Box::pin(engine::resume(HttpDoor(self, PhantomData), summons, policy, handler))
     }
 
+    fn claim<E: Send + 'static>(
+        mut self: Box<Self>,
+        location: Location,
+        handler: Handler<E>,
+    ) -> Handler<E> {
+        match self.attempt(location) {
+            Ok(attempt) => Box::pin(engine::run(HttpDoor(self, PhantomData), attempt, handler)),
+            Err(error) => self.refusal(&error),
+        }
+    }
+
+    fn refusal<E: Send + 'static>(&self, error: &Error) -> Handler<E> {
+        Box::pin(std::future::ready(Ok(*self.refuse(error))))
+    }
+
+    /// A retry with the same bytes needs one digest, and nothing to claim with.
+    async fn serve_retry<E: Send + 'static>(
+        self: Box<Self>,
+        location: Location,
+        handler: Handler<E>,
+    ) -> Result<Response, E> {
+        let (exact, door) = (self.exact_digest(&location), HttpDoor(self, PhantomData));
+        if let Some(answer) =
+            engine::replay(&door, &location.key, exact, location.replay_scope).await
+        {
+            return answer;
+        }
+        door.0.claim(location, handler).await
+    }
+
     /// The first release took merged lines for a key of their own. What it stored there holds.
     async fn serve_merged<E: Send + 'static>(
         mut self: Box<Self>,
-        attempt: Box<Attempt>,
-        merged: Box<Attempt>,
+        location: Location,
+        merged: Location,
         handler: Handler<E>,
     ) -> Result<Response, E> {
-        let attempt = match self.service.engine.has_record(&merged).await {
-            Ok(false) => attempt,
+        let location = match self.service.engine.has_record(&merged.key).await {
+            Ok(false) => location,
             Ok(true) => {
                 self.key = self.merged_key.take();
                 merged
             }
             Err(error) => return Ok(*self.refuse(&error)),
         };
-        engine::run(HttpDoor(self, PhantomData), attempt, handler).await
+        self.claim(location, handler).await
     }
 }
 

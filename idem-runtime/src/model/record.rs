@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::{
     RunState, SpentCause,
+    identity::ReplayScopeDigest,
     name::Name,
     provider_keys::{Epoch, Seed},
     resumption::Resumption,
@@ -64,8 +65,6 @@ impl Fingerprint {
         self.exact == other.exact || self.canonical == other.canonical
     }
 }
-
-pub(crate) type ReplayScopeDigest = [u8; 16];
 
 /// Which operation a record belongs to.
 #[derive(Clone, Default)]

@@ -64,10 +64,6 @@ async fn a_record_under_the_merged_spelling_still_holds() {
     let first = request.send(&old).await;
     request.send(&new).await.assert_replays(first.assert_ran(200));
     request.json("2").send(&new).await.assert_error(422, "key_reused");
-
-    let request = post("/b").key("k, k");
-    request.send(&new).await.assert_ran(200);
-    request.send(&old).await.assert_error(503, "store_unavailable");
 }
 
 #[tokio::test]

@@ -72,9 +72,13 @@ impl MemoryStore {
         self.0.bytes_used.load(Relaxed)
     }
 
+    fn shard(&self, key: &StorageKey) -> &Mutex<Shard> {
+        &self.0.shards[usize::from(key.identity[0])]
+    }
+
     /// Runs one atomic step on the key's shard, and keeps the books of what it changed.
     fn update<T>(&self, key: &StorageKey, step: impl FnOnce(&mut Shard, Tick) -> T) -> T {
-        let mut shard = lock(&self.0.shards[usize::from(key.identity[0])]);
+        let mut shard = lock(self.shard(key));
         let result = self.0.accounted(&mut shard, |shard| step(shard, self.0.alarm.now()));
         let next_expiry = shard.next_expiry();
         drop(shard);
@@ -134,6 +138,10 @@ impl Chore for Inner {
 impl Store for MemoryStore {
     fn __is_in_this_process(&self) -> bool {
         true
+    }
+
+    fn __expects_result(&self, key: &StorageKey) -> bool {
+        lock(self.shard(key)).has_completed(&key.identity)
     }
 
     async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {

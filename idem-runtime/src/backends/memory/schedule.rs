@@ -31,6 +31,10 @@ impl Schedule {
     }
 
     pub(super) fn remove(&mut self, identity: &Digest) -> Option<Slot> {
+        // Most services resume nothing, and need not hash the identity.
+        if self.slots.is_empty() {
+            return None;
+        }
         let slot = self.slots.remove(identity)?;
         self.in_order.remove(&slot.place(*identity));
         Some(slot)

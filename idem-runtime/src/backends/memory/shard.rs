@@ -1,7 +1,7 @@
 //! The records behind one lock.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     time::Duration,
 };
 
@@ -21,7 +21,7 @@ use crate::{
 pub(super) struct Shard {
     entries: HashTable<Entry>,
     /// The identities of the entries whose operations have yet to end.
-    open: HashSet<Digest>,
+    open: HashTable<Digest>,
     schedule: Schedule,
     steps: HashMap<Digest, BTreeMap<u32, Bytes>>,
     bytes: usize,
@@ -34,7 +34,7 @@ impl Shard {
     pub(super) fn new() -> Self {
         Self {
             entries: HashTable::new(),
-            open: HashSet::new(),
+            open: HashTable::new(),
             schedule: Schedule::default(),
             steps: HashMap::new(),
             bytes: 0,
@@ -53,6 +53,11 @@ impl Shard {
 
     pub(super) fn live(&self, key: &StorageKey, now: Tick) -> Option<&Entry> {
         self.find(&key.identity).filter(|entry| entry.expires > now)
+    }
+
+    /// It may have expired.
+    pub(super) fn has_completed(&self, identity: &Digest) -> bool {
+        self.find(identity).is_some_and(|entry| entry.lease_end() == Tick::NEVER)
     }
 
     fn find(&self, identity: &Digest) -> Option<&Entry> {
@@ -113,8 +118,7 @@ impl Shard {
         let (identity, lease_end) = (claim.key.identity, entry.lease_end());
         match claim.state {
             RunState::Free => self.close(&identity),
-            state if state.is_open() => _ = self.open.insert(identity),
-            _ => _ = self.open.remove(&identity),
+            state => self.set_open(identity, state.is_open()),
         }
         match claim.due {
             Some(Due { queue, after }) => {
@@ -124,6 +128,15 @@ impl Shard {
             None => _ = self.schedule.remove(&identity),
         }
         self.put(entry);
+    }
+
+    fn set_open(&mut self, identity: Digest, is_open: bool) {
+        let hash = |identity: &Digest| hash(self.seed, identity);
+        if is_open {
+            self.open.entry(hash(&identity), |open| *open == identity, hash).or_insert(identity);
+        } else if let Ok(found) = self.open.find_entry(hash(&identity), |open| *open == identity) {
+            found.remove();
+        }
     }
 
     pub(super) fn renew(&mut self, identity: Digest, lease_end: Tick, ttl: Duration) {
@@ -148,7 +161,7 @@ impl Shard {
 
     /// The operation has ended.
     pub(super) fn close(&mut self, identity: &Digest) {
-        self.open.remove(identity);
+        self.set_open(*identity, false);
         self.schedule.remove(identity);
         self.remove_steps(identity);
     }

@@ -11,7 +11,6 @@ use redis::Value;
 
 use super::{
     RedisStore,
-    listing::READS_AT_ONCE,
     script::{Action, SetAction, Target},
 };
 use crate::{
@@ -23,6 +22,8 @@ use crate::{
 const IS_WHOLE: &str = "whole";
 const STALE_AFTER: Duration = Duration::from_mins(10);
 const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(10);
+/// They queue with requests' calls, so few at a time.
+pub(super) const READS_AT_ONCE: usize = 64;
 pub(super) const CURSOR: &str = "index:";
 
 pub(super) fn member(key: &StorageKey, owner: OwnerToken) -> String {

@@ -4,7 +4,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use redis::RedisResult;
 
 use super::{
-    RedisStore, Way, index,
+    RedisStore, Way,
+    index::{self, READS_AT_ONCE},
     primaries::{Primaries, Primary},
     script::{Action, Peeked},
 };
@@ -12,9 +13,6 @@ use crate::{
     backends::listing::key_pattern,
     store::{Listed, Page, Query, StorageKey, StoreError},
 };
-
-/// They queue with requests' calls, so few at a time.
-pub(super) const READS_AT_ONCE: usize = 64;
 
 /// A cursor of `SCAN` means nothing to another process, which would skip keys without an error.
 #[derive(Clone, Copy)]

@@ -11,6 +11,7 @@ mod listing;
 mod primaries;
 mod queue;
 mod quick_claim;
+mod recent;
 mod router;
 mod script;
 mod sentinel;
@@ -37,7 +38,10 @@ use self::{
     server::Server,
     url::{Target, Url},
 };
-use super::{IfMissing, dial, large::LargeReads};
+use super::{
+    IfMissing, dial,
+    large::{LARGE, LargeReads},
+};
 use crate::{
     model::record::is_forever,
     store::{
@@ -58,6 +62,7 @@ struct Inner {
     way: Way,
     tolerance: Tolerance,
     large_reads: LargeReads,
+    recent: recent::RecentResults,
 }
 
 enum Way {
@@ -162,6 +167,7 @@ impl RedisStore {
             way: way(&tolerance),
             tolerance,
             large_reads: LargeReads::default(),
+            recent: recent::RecentResults::default(),
         }))
     }
 
@@ -287,7 +293,12 @@ impl RedisStore {
         };
         Ok(match reply {
             ScriptReply::Done => Claimed::Won,
-            ScriptReply::Found(record) => Claimed::Taken(record),
+            ScriptReply::Found(record) => {
+                if record.state == RecordState::Completed {
+                    self.0.recent.insert(&claim.key);
+                }
+                Claimed::Taken(record)
+            }
             ScriptReply::FoundLarge(owner, state) => {
                 Box::pin(self.get_large(&claim.key, owner, state))
                     .await?
@@ -299,6 +310,10 @@ impl RedisStore {
 }
 
 impl Store for RedisStore {
+    fn __expects_result(&self, key: &StorageKey) -> bool {
+        self.0.recent.contains(key)
+    }
+
     async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
         if is_forever(claim.ttl) || claim.due.is_some() {
             return Box::pin(self.claim_announced(claim)).await;
@@ -332,6 +347,9 @@ impl Store for RedisStore {
         data: Bytes,
         ttl: Duration,
     ) -> Result<bool, StoreError> {
+        if data.len() < LARGE {
+            self.0.recent.insert(key);
+        }
         Ok(self.end(key, owner, Action::Complete { owner, data, ttl }).await?.is_done())
     }
 
@@ -344,8 +362,14 @@ impl Store for RedisStore {
     }
 
     async fn get(&self, key: &StorageKey) -> Result<Option<Record>, StoreError> {
+        if self.0.recent.contains(key) {
+            if let ScriptReply::Found(record) = self.call(key, Action::QuickGet).await? {
+                return Ok(Some(record));
+            }
+            self.0.recent.remove(key);
+        }
         loop {
-            match self.call(key, Action::Get).await? {
+            match Box::pin(self.call(key, Action::Get)).await? {
                 ScriptReply::Found(record) => return Ok(Some(record)),
                 ScriptReply::FoundLarge(owner, state) => {
                     if let Some(record) = Box::pin(self.get_large(key, owner, state)).await? {

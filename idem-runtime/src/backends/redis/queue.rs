@@ -10,8 +10,7 @@ use tokio::time::timeout;
 
 use super::{
     RedisStore,
-    index::{holding, member},
-    listing::READS_AT_ONCE,
+    index::{READS_AT_ONCE, holding, member},
     script::{Action, Peeked, SetAction, Target},
 };
 use crate::store::{Claim, Due, OwnerToken, StorageKey, StoreError};

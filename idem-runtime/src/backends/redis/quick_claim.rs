@@ -41,12 +41,19 @@ impl QuickClaims {
         match (getrange, set) {
             (_, Ok(Value::Okay)) => Ok(Value::Int(1)),
             (_, Err(error)) if is_broken(&error) => Err(error),
-            (Ok(Value::BulkString(start)), Ok(Value::Nil))
-                if start.starts_with(b"C") && start.len() <= LARGE =>
-            {
-                Ok(Value::BulkString(start))
-            }
+            (getrange, Ok(Value::Nil)) => small_result(getrange),
             _ => Ok(Value::Nil),
         }
+    }
+}
+
+/// The answer to `GETRANGE` if that is all of a completed record, and otherwise `Nil`.
+pub(super) fn small_result(getrange: RedisResult<Value>) -> RedisResult<Value> {
+    match getrange {
+        Ok(Value::BulkString(start)) if start.starts_with(b"C") && start.len() <= LARGE => {
+            Ok(Value::BulkString(start))
+        }
+        Err(error) if is_broken(&error) => Err(error),
+        _ => Ok(Value::Nil),
     }
 }

@@ -5,7 +5,10 @@ use std::{fmt, io::Write, sync::OnceLock, time::Duration};
 use bytes::Bytes;
 use redis::{Cmd, Pipeline, RedisResult, RedisWrite, Script, Value};
 
-use super::{connection::no_reply, quick_claim::QuickClaims};
+use super::{
+    connection::no_reply,
+    quick_claim::{QuickClaims, small_result},
+};
 use crate::{
     backends::large::LARGE,
     model::RunState,
@@ -141,6 +144,8 @@ pub(super) enum Action {
     Release(OwnerToken),
     Forget(OwnerToken),
     Get,
+    /// Reads a small result with a plain `GETRANGE`, and gives `Nil` for anything else.
+    QuickGet,
     /// Reads a large result with a plain `GET`, which spares the server the copy into Lua.
     GetLargeResult,
     /// A record in progress may be a hash, so this takes the script.
@@ -258,6 +263,7 @@ impl KeyCall {
         let mut after = |skipped| answers.nth(skipped).unwrap_or_else(no_reply);
         match self.action {
             Action::QuickClaim(_) => quick_claims.decide(after(0), after(0)),
+            Action::QuickGet => small_result(after(0)),
             Action::GetLargeResult | Action::OnSet(_) => after(self.is_asking.into()),
             _ => {
                 let answer = after(self.is_asking.into());
@@ -271,6 +277,7 @@ impl KeyCall {
         let mut command = Cmd::with_capacity(8, 256 + self.size());
         match &self.action {
             Action::GetLargeResult => command.arg("GET"),
+            Action::QuickGet => command.arg("GETRANGE"),
             Action::QuickClaim(_) => command.arg("SET"),
             Action::OnSet(SetAction::Add { .. }) => command.arg("ZADD"),
             Action::OnSet(SetAction::Remove(_)) => command.arg("ZREM"),
@@ -322,6 +329,7 @@ impl KeyCall {
             Action::Forget(owner) => _ = command.arg("forget").arg(&owner.to_bytes()),
             Action::Get => _ = command.arg("get").arg(LARGE),
             Action::GetLargeClaim => _ = command.arg("get_large"),
+            Action::QuickGet => _ = command.arg("0").arg(LARGE),
             Action::GetLargeResult => {}
         }
         command

@@ -69,7 +69,9 @@ impl Server {
 
     pub(super) async fn call(&self, call: KeyCall) -> RedisResult<Value> {
         let dispatch = match call.action {
-            Action::QuickClaim(_) if !self.takes_quick_claims() => return Ok(Value::Nil),
+            Action::QuickClaim(_) | Action::QuickGet if !self.takes_quick_claims() => {
+                return Ok(Value::Nil);
+            }
             Action::Renew { .. } => &self.renewals,
             Action::GetLargeResult
             | Action::GetLargeClaim

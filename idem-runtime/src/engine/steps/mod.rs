@@ -3,10 +3,12 @@
 //! `step.rs` runs one, `roster.rs` has the rules among a run's steps, `journal.rs` appends them, and
 //! `loading.rs` reads them for a resume or an operator.
 
+mod context;
 mod control;
 mod journal;
 pub(super) mod loading;
 mod roster;
 pub(crate) mod step;
 
+pub(crate) use self::context::{Context, Run};
 pub(super) use self::{control::Control, journal::Journal};

@@ -7,13 +7,15 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::{task::JoinHandle, time::timeout};
 use tracing::{Instrument, Span};
 
-use super::{control::State, journal::Turn, loading::NO_STEPS_IN_STORE, roster::Arrival};
+use super::{
+    context::{Context, Run},
+    control::State,
+    journal::Turn,
+    loading::NO_STEPS_IN_STORE,
+    roster::Arrival,
+};
 use crate::{
-    engine::{
-        context::{Context, Run},
-        crash::Moment,
-        telemetry,
-    },
+    engine::{crash::Moment, telemetry},
     model::{
         Error, SpentCause, StoreError,
         steps::{Event, StepName},

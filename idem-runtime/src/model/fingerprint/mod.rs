@@ -35,6 +35,29 @@ pub(crate) enum Content {
     StandIn(Canonical),
 }
 
+impl Content {
+    /// The tag and the bytes of the exact digest.
+    fn as_sent(&self) -> (u8, &[u8]) {
+        match self {
+            Self::Unread => (b'b', &[]),
+            Self::Body(bytes, _) => (b'b', bytes),
+            Self::Rejected(bytes) => (b'r', bytes),
+            Self::StandIn(value) => (b'v', value.verbatim.as_deref().unwrap_or(value.as_literal())),
+        }
+    }
+
+    /// Those of the canonical digest, where they differ.
+    fn values(&self) -> Option<(u8, &[u8])> {
+        match self {
+            Self::Body(_, Some(values)) => Some((b'c', values.as_bytes())),
+            Self::StandIn(value) if value.verbatim.is_some() || value.literal.is_some() => {
+                Some((b'v', value.as_bytes()))
+            }
+            _ => None,
+        }
+    }
+}
+
 /// All of a request that counts, but for its body.
 pub(crate) struct Head {
     exact: Hasher,
@@ -72,28 +95,22 @@ impl Head {
     }
 
     pub(crate) fn fingerprint(&self, content: &Content, begun: Option<&Exact>) -> Fingerprint {
-        let (tag, bytes, values): (_, &[u8], _) = match content {
-            Content::Unread => (b'b', &[], None),
-            Content::Body(bytes, values) => {
-                (b'b', bytes, values.as_ref().map(|values| (b'c', values.as_bytes())))
-            }
-            Content::Rejected(bytes) => (b'r', bytes, None),
-            Content::StandIn(value) => {
-                let other = value.verbatim.as_deref().or(value.literal.as_deref());
-                (b'v', other.unwrap_or(value.as_bytes()), other.map(|_| (b'v', value.as_bytes())))
-            }
-        };
         // This one first, since another thread may be working on the exact one.
-        let canonical = match (&self.canonical, values) {
+        let canonical = match (&self.canonical, content.values()) {
             (None, None) => None,
             (head, values) => {
-                let (tag, bytes) = values.unwrap_or((tag, bytes));
+                let (tag, bytes) = values.unwrap_or(content.as_sent());
                 Some(digest(head.as_ref().unwrap_or(&self.exact), tag, bytes))
             }
         };
-        let begun = begun.filter(|begun| tag == b'b' && begun.is_of(self, bytes));
-        let exact = begun.map_or_else(|| digest(&self.exact, tag, bytes), Exact::digest);
+        let exact = self.exact_digest(content, begun);
         Fingerprint { exact, canonical: canonical.unwrap_or(exact) }
+    }
+
+    pub(crate) fn exact_digest(&self, content: &Content, begun: Option<&Exact>) -> Digest {
+        let (tag, bytes) = content.as_sent();
+        let begun = begun.filter(|begun| tag == b'b' && begun.is_of(self, bytes));
+        begun.map_or_else(|| digest(&self.exact, tag, bytes), Exact::digest)
     }
 }
 

@@ -12,8 +12,10 @@ pub use self::{
     key_part::{KeyPart, KeyWriter},
     scope::{Scope, ScopeId},
 };
-use super::{Prefix, StorageKey, record::ReplayScopeDigest};
+use super::{Prefix, StorageKey};
 use crate::support::binary::{Hasher, Purpose, Sink};
+
+pub(crate) type ReplayScopeDigest = [u8; 16];
 
 /// The key space within one caller's records.
 #[derive(Clone, Copy)]

@@ -66,6 +66,7 @@ macro_rules! erase {
                 fn keeps_steps(&self) -> bool;
                 fn wrapped(&self) -> Option<AnyStore>;
                 fn is_in_this_process(&self) -> bool;
+                fn expects_result(&self, key: &StorageKey) -> bool;
             }
 
             impl<S: Store> Erased for S {
@@ -83,6 +84,10 @@ macro_rules! erase {
 
                 fn is_in_this_process(&self) -> bool {
                     self.__is_in_this_process()
+                }
+
+                fn expects_result(&self, key: &StorageKey) -> bool {
+                    self.__expects_result(key)
                 }
             }
         }
@@ -102,6 +107,10 @@ macro_rules! erase {
 
             fn __is_in_this_process(&self) -> bool {
                 self.0.is_in_this_process()
+            }
+
+            fn __expects_result(&self, key: &StorageKey) -> bool {
+                self.0.expects_result(key)
             }
         }
     };

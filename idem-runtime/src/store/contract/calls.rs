@@ -22,7 +22,8 @@ macro_rules! with_store_calls {
             /// whether it did.
             ///
             /// Only if the record belongs to `owner` and is in progress. A lease that has ended can
-            /// still be renewed, and a `lease` of zero ends it.
+            /// still be renewed, and a `lease` of zero ends it. The record need not expire sooner than
+            /// its claim said.
             fn renew(key: &StorageKey; owner: OwnerToken, lease: Duration, ttl: Duration) -> bool;
 
             /// Marks the record completed, with `data` in place of the claim's, to expire `ttl` from

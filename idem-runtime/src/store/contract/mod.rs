@@ -57,6 +57,12 @@ macro_rules! define_store {
             fn __is_in_this_process(&self) -> bool {
                 false
             }
+
+            /// A guess that costs no round trip. The engine then reads before it prepares a claim.
+            #[doc(hidden)]
+            fn __expects_result(&self, _: &StorageKey) -> bool {
+                false
+            }
         }
     };
     (@call $(#[$doc:meta])* $call:ident($($name:ident: $ty:ty,)*) -> $answer:ty) => {

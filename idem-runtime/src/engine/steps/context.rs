@@ -11,14 +11,9 @@ use std::{
     },
 };
 
-use super::{
-    Engine,
-    attempt::Attempt,
-    decide::Trail,
-    steps::{Control, Journal},
-    telemetry,
-};
+use super::{Control, Journal};
 use crate::{
+    engine::{Engine, attempt::Attempt, decide::Trail, telemetry},
     model::{
         Error, StoreError,
         identity::Key,
@@ -48,13 +43,13 @@ pub(crate) struct Run {
     pub(crate) fence: Option<Fence>,
     pub(crate) engine: Arc<Engine>,
     /// `None` without a key.
-    pub(super) journal: Option<Journal>,
-    pub(super) control: Control,
+    pub(in crate::engine) journal: Option<Journal>,
+    pub(in crate::engine) control: Control,
     seed: Seed,
 }
 
 impl Run {
-    pub(super) fn keyed(
+    pub(in crate::engine) fn keyed(
         engine: &Arc<Engine>,
         key: &Key,
         attempt: &Attempt,
@@ -75,7 +70,7 @@ impl Run {
         }
     }
 
-    pub(super) fn unkeyed(engine: &Arc<Engine>) -> Self {
+    pub(in crate::engine) fn unkeyed(engine: &Arc<Engine>) -> Self {
         Self {
             key: None,
             is_takeover: false,
@@ -98,7 +93,7 @@ impl Run {
         self.seed.step_key(name)
     }
 
-    pub(super) fn trail(&self) -> Trail {
+    pub(in crate::engine) fn trail(&self) -> Trail {
         self.control.with(|state| Trail {
             has_effects: state.has_effects,
             gave_key: state.gave_key,
@@ -107,12 +102,12 @@ impl Run {
         })
     }
 
-    pub(super) fn failed_step(&self) -> Option<StepName> {
+    pub(in crate::engine) fn failed_step(&self) -> Option<StepName> {
         self.control.with(|state| state.roster.failed_step().cloned())
     }
 
     /// The recorded steps that the run did not come to, unless another step's failure explains that.
-    pub(super) fn missed_steps(&self) -> Vec<StepName> {
+    pub(in crate::engine) fn missed_steps(&self) -> Vec<StepName> {
         self.control.with(|state| match state.roster.failed_step() {
             Some(_) => Vec::new(),
             None => state.roster.unreached().cloned().collect(),
@@ -120,7 +115,7 @@ impl Run {
     }
 
     /// For a run without a key, so that development shows what production would refuse.
-    pub(super) fn warn_of_refusal(&self, step: &StepName, error: &Error) {
+    pub(in crate::engine) fn warn_of_refusal(&self, step: &StepName, error: &Error) {
         let reason = std::error::Error::source(error).unwrap_or(error);
         assert!(
             self.engine.saboteur.is_none(),
@@ -144,7 +139,7 @@ impl Run {
     }
 
     /// Waits for the writes and rollbacks of steps that did not wait themselves.
-    pub(super) async fn finish_errands(&self) {
+    pub(in crate::engine) async fn finish_errands(&self) {
         if self.control.with(|state| state.errands > 0) {
             let are_done = self.control.until(|state| (state.errands == 0).then_some(()));
             Box::pin(tokio::time::timeout(self.engine.store.timeout, are_done)).await.ok();
@@ -178,11 +173,11 @@ impl Context {
         self.can_take_steps.store(true, Relaxed);
     }
 
-    pub(super) fn can_take_steps(&self) -> bool {
+    pub(in crate::engine) fn can_take_steps(&self) -> bool {
         self.can_take_steps.load(Relaxed)
     }
 
-    pub(super) fn start(&self, run: Run) -> &Run {
+    pub(in crate::engine) fn start(&self, run: Run) -> &Run {
         self.run.get_or_init(|| Box::new(run))
     }
 
@@ -224,11 +219,14 @@ impl Context {
         mem::replace(&mut lock(&self.transaction), Transaction::Closed)
     }
 
-    pub(super) fn close(&self) {
+    pub(in crate::engine) fn close(&self) {
         self.take();
     }
 
-    pub(super) async fn commit(&self, write: Option<FencedWrite>) -> Result<Commit, StoreError> {
+    pub(in crate::engine) async fn commit(
+        &self,
+        write: Option<FencedWrite>,
+    ) -> Result<Commit, StoreError> {
         match (self.take(), self.run()) {
             (Transaction::Returned(begun), Some(run)) => {
                 run.engine.store.timed("commit", begun?.commit(write)).await
@@ -241,7 +239,7 @@ impl Context {
     }
 
     /// `false` if the database did not answer in time. The transaction still never commits.
-    pub(super) async fn roll_back(&self) -> bool {
+    pub(in crate::engine) async fn roll_back(&self) -> bool {
         let (Transaction::Returned(Ok(open)), Some(run)) = (self.take(), self.run()) else {
             return true;
         };
