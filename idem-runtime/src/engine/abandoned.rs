@@ -213,7 +213,7 @@ impl Undoing {
         loop {
             // Held through the pause, so that an outage sees few calls however many claims wait.
             let _turn = self.engine.abandoned.calls.acquire().await;
-            if settlement.write(&self.attempt, || None, store).await.is_ok() {
+            if settlement.write(&self.attempt, || false, store).await.is_ok() {
                 return;
             }
             sleep(backoff.pause()).await;

@@ -12,11 +12,10 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::{
     Engine,
     attempt::{Attempt, Policy},
-    context::{Context, Run},
     decide::{self, Commitment, Doubt, End, Ending, Facts, Trail, Transaction},
     renewer::Renewal,
     settlement::Settlement,
-    steps::{Journal, loading},
+    steps::{Context, Journal, Run, loading},
     telemetry,
 };
 use crate::{
@@ -386,8 +385,8 @@ impl Inner {
             telemetry::lease_lost(&self.attempt.key);
         }
         let Next::Write(settlement) = &self.next else { return Ok(false) };
-        let held_at = || self.renewal.and_then(|renewal| self.engine.renewer.held_at(renewal));
-        let is_written = settlement.write(&self.attempt, held_at, &self.engine.store).await?;
+        let is_lost = || self.renewal.is_some_and(|it| self.engine.renewer.is_lost_by_store(it));
+        let is_written = settlement.write(&self.attempt, is_lost, &self.engine.store).await?;
         if is_result && !is_written {
             telemetry::lease_lost(&self.attempt.key);
         }

@@ -38,6 +38,14 @@ struct Entry {
     due: Tick,
     on_its_way: Option<OnItsWay>,
     is_failing: bool,
+    /// A renewal found no record while the lease was still live.
+    has_vanished: bool,
+}
+
+impl Entry {
+    fn is_live(&self, now: Tick) -> bool {
+        now < self.renewed.plus(self.holding.lease)
+    }
 }
 
 impl Holding {
@@ -82,7 +90,8 @@ impl Renewer {
     pub(super) fn start(self: &Arc<Self>, holding: Holding, began: Instant) -> Renewal {
         let (renewed, owner) = (self.alarm.tick(began), holding.owner);
         let due = renewed.plus(holding.period());
-        let entry = Entry { holding, renewed, due, on_its_way: None, is_failing: false };
+        let (is_failing, has_vanished) = (false, false);
+        let entry = Entry { holding, renewed, due, on_its_way: None, is_failing, has_vanished };
         let place = lock(&self.leases).insert(entry);
         self.run_by(due);
         Renewal { place, owner }
@@ -94,9 +103,11 @@ impl Renewer {
         entry.due == Tick::NEVER
     }
 
-    /// When the record was last known to be this holder's.
-    pub(super) fn held_at(&self, renewal: Renewal) -> Option<Instant> {
-        renewal.entry(&mut lock(&self.leases)).and_then(|entry| self.alarm.instant(entry.renewed))
+    /// For a holder that has just found its record gone. Neither a retry nor an operator can take
+    /// one under a live lease, so only then is it certain that the store has lost it.
+    pub(super) fn is_lost_by_store(&self, renewal: Renewal) -> bool {
+        let mut leases = lock(&self.leases);
+        renewal.entry(&mut leases).is_some_and(|it| it.has_vanished || it.is_live(self.alarm.now()))
     }
 
     /// Whether at least half of the lease is certain to be left.
@@ -119,7 +130,10 @@ impl Renewer {
                 entry.renewed = asked;
                 asked.plus(holding.period())
             }
-            Ok(false) => Tick::NEVER,
+            Ok(false) => {
+                entry.has_vanished = entry.is_live(self.alarm.now());
+                Tick::NEVER
+            }
             Err(_) => self.alarm.now().plus(pause),
         };
         (entry.due, entry.on_its_way) = (due, None);

@@ -3,17 +3,12 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::time::Instant;
 
 use super::{attempt::Attempt, calls::Calls};
 use crate::{
     model::StoreError,
     store::{Claim, Claimed},
 };
-
-/// For this long after it last knew the record to be its own, a holder that finds it gone takes the
-/// store to have lost it. So an operator who deletes it leaves a marker for as long.
-pub(super) const TIME_TO_RECLAIM: Duration = Duration::from_hours(1);
 
 /// Before the resumer comes back to an operation whose run could not start.
 const PAUSE_AFTER_NO_RUN: Duration = Duration::from_secs(5);
@@ -40,11 +35,11 @@ impl Settlement {
         Self::Replace(claim)
     }
 
-    /// `false` if the key was found in other hands. `held_at` tells when it last was not.
+    /// `false` if the key was found in other hands.
     pub(super) async fn write(
         &self,
         attempt: &Attempt,
-        held_at: impl FnOnce() -> Option<Instant>,
+        is_lost_by_store: impl FnOnce() -> bool,
         store: &Calls,
     ) -> Result<bool, StoreError> {
         let Attempt { key, owner, policy, .. } = attempt;
@@ -57,12 +52,11 @@ impl Settlement {
         if complete().await? {
             return Ok(true);
         }
-        // A store that restarted may have lost the claim. Nobody has the key then, so take it again.
+        if !is_lost_by_store() {
+            return Ok(false);
+        }
+        // As after its restart. If nobody has the key by now, the result can still be stored.
         Box::pin(async {
-            if held_at().is_none_or(|held_at| held_at.elapsed() + store.timeout >= TIME_TO_RECLAIM)
-            {
-                return Ok(false);
-            }
             match store.claim(&attempt.claim(&store.encryption)).await? {
                 Claimed::Taken(record) if record.owner != *owner => Ok(false),
                 Claimed::Contended => Err(StoreError::new("the key is contended")),

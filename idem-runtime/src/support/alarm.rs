@@ -117,10 +117,6 @@ impl Alarm {
         self.tick(Instant::now())
     }
 
-    pub(crate) fn instant(&self, tick: Tick) -> Option<Instant> {
-        self.0.epoch.checked_add(Duration::from_micros(tick.0))
-    }
-
     pub(crate) fn tick(&self, instant: Instant) -> Tick {
         Tick(0).plus(instant.saturating_duration_since(self.0.epoch))
     }

@@ -2,16 +2,18 @@
 
 use std::sync::{Arc, Mutex};
 
-use axum::{body::Bytes, http::StatusCode};
-use idem_runtime::{Builder, Idempotency};
+use axum::{body::Bytes, http::StatusCode, routing};
+use idem_runtime::{Builder, Idempotency, idempotent};
 use idem_tests::{
-    millis,
+    millis, post,
     rig::{Door, Rig, order},
     seconds,
     stores::{Call, Fate, Faulty, ModelStore},
 };
 use tokio::time::{Instant, sleep, timeout};
 use tower_http::timeout::TimeoutLayer;
+
+use crate::wired;
 
 fn rig_with(configure: impl FnOnce(Builder) -> Builder) -> (Rig, Faulty, ModelStore) {
     let store = ModelStore::default();
@@ -119,12 +121,30 @@ async fn an_unwritten_result_keeps_its_lease() {
 
 #[tokio::test(start_paused = true)]
 async fn a_result_is_recorded_even_if_the_store_has_lost_its_claim() {
-    let (rig, _, store) = rig();
+    for rest_of_the_run in [0, 200] {
+        let (rig, _, store) = rig();
+        let running = rig.held(&order("k"), "").await;
+        store.lose_everything();
+        sleep(seconds(rest_of_the_run)).await;
+        rig.probe.let_go();
+        let first = running.await.unwrap();
+        rig.send(&order("k")).await.assert_replays(&first);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_record_that_went_while_its_lease_had_lapsed_stays_gone() {
+    let (rig, network, store) = rig();
     let running = rig.held(&order("k"), "").await;
+    network.all(Fate::Fail);
+    sleep(seconds(61)).await;
+    // To its holder, this looks like an erasure.
     store.lose_everything();
+    network.all(Fate::Pass);
     rig.probe.let_go();
-    let first = running.await.unwrap();
-    rig.send(&order("k")).await.assert_replays(&first);
+    running.await.unwrap().assert_ran(201);
+    rig.idem.drain().await;
+    assert_eq!(store.contents(), []);
 }
 
 #[tokio::test(start_paused = true)]
@@ -178,15 +198,26 @@ async fn a_panic_after_the_request_was_dropped_spends_the_key() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_crashed_record_is_kept_until_its_ttl_after_its_lease() {
-    let (rig, network, store) = rig_with(|builder| builder.lock_ttl(seconds(10)).ttl(seconds(100)));
-    let _running = rig.held(&order("k"), "").await;
+async fn a_crashed_record_that_can_have_no_steps_is_kept_until_its_ttl_after_its_lease() {
+    #[idempotent]
+    async fn slow(seconds_to_take: String) {
+        sleep(seconds(seconds_to_take.parse().unwrap())).await;
+    }
+    let instance = |store| {
+        let idem = Idempotency::builder(store).lock_ttl(seconds(10)).ttl(seconds(100));
+        wired(idem.build(), routing::post(slow)).0
+    };
+    let request = |body| post("/a").key("k").body("text/plain", body);
+    let store = ModelStore::default();
+    let network = Faulty::new(store.clone());
+    let _running = tokio::spawn(request("1000").send(&instance(network.clone())));
+    sleep(millis(1)).await;
     network.all(Fate::Fail);
-    let other = Rig::new(Door::Attribute, Idempotency::builder(store));
+    let other = instance(Faulty::new(store));
     sleep(seconds(109)).await;
-    other.send(&order("k").with_other_amount()).await.assert_error(422, "key_reused");
+    request("0").send(&other).await.assert_error(422, "key_reused");
     sleep(seconds(1)).await;
-    other.send(&order("k").with_other_amount()).await.assert_ran(201);
+    request("0").send(&other).await.assert_ran(200);
 }
 
 #[tokio::test]

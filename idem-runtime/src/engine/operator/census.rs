@@ -89,8 +89,12 @@ impl Engine {
         }
     }
 
-    pub(in crate::engine) fn note_step(&self) {
-        self.census.has_seen_steps.store(true, Relaxed);
+    /// A store that cannot list is worth a warning only now, so the count is tried once more.
+    pub(in crate::engine) fn note_step(self: &Arc<Self>) {
+        let census = &self.census;
+        if !census.has_seen_steps.swap(true, Relaxed) && census.has_failed.load(Relaxed) {
+            self.run_by(census.next_count(Duration::ZERO));
+        }
     }
 
     async fn count_unfinished(&self) -> Result<Unfinished, StoreError> {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use crate::{
-    engine::{Engine, Policy, attempt::Attempt, settlement::TIME_TO_RECLAIM},
+    engine::{Engine, Policy, attempt::Attempt},
     model::{
-        RunState, SpentCause, StorageKey, StoreError,
+        RunState, StorageKey, StoreError,
         provider_keys::Epoch,
         record::{RecordData, Stamp},
     },
@@ -20,7 +20,6 @@ pub(super) const LEASE: Duration = Duration::from_secs(10);
 pub(crate) enum Remains {
     /// A free record, which gives the key's next use provider keys of its own.
     NewEpoch,
-    /// Nothing, unless the last run may be alive. An empty marker then keeps it from storing its result.
     Nothing,
 }
 
@@ -42,46 +41,36 @@ impl Engine {
     ) -> Result<Removal, StoreError> {
         let store = &self.store;
         let data = store.encryption.read_head(&record.data).ok().map(|head| head.data);
-        let is_marker = |data: &RecordData| data.state == RunState::Free && data.cause.is_some();
-        if data.as_ref().is_some_and(is_marker) {
-            return Ok(Removal::AlreadyGone);
-        }
-        let has_holder = record.state != RecordState::Completed
-            && data.as_ref().is_none_or(RecordData::is_cut_off);
-        let kept_for = match remains {
+        let has_holder = data.as_ref().is_none_or(RecordData::is_cut_off);
+        let ttl = match remains {
             Remains::NewEpoch => {
                 policy.ttl.max(data.map(|data| data.stamp.ttl).unwrap_or_default())
             }
             Remains::Nothing => Duration::ZERO,
         };
-        let ttl = kept_for.max(if has_holder { TIME_TO_RECLAIM } else { Duration::ZERO });
-        let free = RecordData {
-            cause: has_holder.then_some(SpentCause::Crashed),
-            ..RecordData::new(
-                RunState::Free,
-                Stamp { ttl, epoch: Epoch::random(), ..Stamp::default() },
-            )
-        };
+        let stamp = Stamp { ttl, epoch: Epoch::random(), ..Stamp::default() };
+        let free = RecordData::new(RunState::Free, stamp);
         let free = Attempt::writing(key.clone(), free, Policy { lease: LEASE, ..policy });
         let end_lease = || store.renew(key, free.owner, Duration::ZERO, ttl);
 
         let is_removed = match record.state {
             RecordState::Leased => return Ok(Removal::Running),
             // Its holder may only be late. A takeover fails if that has renewed or finished.
-            RecordState::LeaseEnded if !ttl.is_zero() => {
+            RecordState::LeaseEnded if has_holder || remains == Remains::NewEpoch => {
                 match store.take_over(&free.claim(&store.encryption), record.owner).await {
                     // A store that is full refuses takeovers, and deleting is what frees it.
                     Err(_) if self.is_unchanged(key, record).await? => {
                         store.forget(key, record.owner).await?
                     }
                     // One that was sent twice wins and answers `false`, so this tells whether it won.
-                    _ => end_lease().await?,
+                    _ if remains == Remains::NewEpoch => end_lease().await?,
+                    _ => store.forget(key, free.owner).await?,
                 }
             }
             _ => {
                 let is_removed = store.forget(key, record.owner).await?;
                 if is_removed
-                    && !ttl.is_zero()
+                    && remains == Remains::NewEpoch
                     && store
                         .claim(&free.claim(&store.encryption))
                         .await

@@ -38,14 +38,16 @@ impl Engine {
         }
         // Before the takeover too, so that a mistaken call disturbs nothing.
         let before = loading::read(store, key, record.owner, &attempt.data).await?;
-        unsettled_step(&before.ok_or(OperatorError::Running)?.history, step, result.is_some())?;
+        let Some(before) = before else { return self.overtaken(key, policy).await };
+        unsettled_step(&before.history, step, result.is_some())?;
         // A takeover that was sent twice wins and answers `false`, so the next call tells whether it won.
         store.take_over(&attempt.claim(&store.encryption), record.owner).await?;
-        let mut steps = loading::to_resume(store, &attempt).await.map_err(|error| match error {
-            Error::InProgress => OperatorError::Running,
-            Error::StoreUnavailable(error) => error.into(),
-            other => StoreError::new(other).into(),
-        })?;
+        let mut steps = match loading::to_resume(store, &attempt).await {
+            Ok(steps) => steps,
+            Err(Error::InProgress) => return self.overtaken(key, policy).await,
+            Err(Error::StoreUnavailable(error)) => return Err(error.into()),
+            Err(other) => return Err(StoreError::new(other).into()),
+        };
 
         let found = unsettled_step(&steps.history, step, result.is_some());
         if let Ok(name) = &found {
@@ -57,7 +59,7 @@ impl Engine {
                 EntryHead { birth: attempt.data.stamp.birth.0, place: steps.places, leaves_doubt };
             let entry = store.encryption.write_entry(key, head, &events);
             if !store.append_step(key, attempt.owner, steps.places, entry).await? {
-                return Err(OperatorError::Running);
+                return self.overtaken(key, policy).await;
             }
         }
         let failed_step = steps.history.step_in_doubt().cloned();
@@ -97,13 +99,18 @@ impl Engine {
             if store.amend(key, record.owner, attempt.owner, data, stamp.ttl).await? {
                 return Ok(());
             }
-            return self.open_case(key, policy).await.and(Err(OperatorError::Running));
+            return self.overtaken(key, policy).await;
         }
         store.take_over(&attempt.claim(&store.encryption), record.owner).await?;
         match store.complete(key, attempt.owner, data, stamp.ttl).await? {
             true => Ok(()),
-            false => Err(OperatorError::Running),
+            false => self.overtaken(key, policy).await,
         }
+    }
+
+    /// Someone else has had the record since it was read. The error tells what they made of it.
+    async fn overtaken(&self, key: &StorageKey, policy: Policy) -> Result<(), OperatorError> {
+        self.open_case(key, policy).await.and(Err(OperatorError::Running))
     }
 
     async fn open_case(&self, key: &StorageKey, policy: Policy) -> Result<Case, OperatorError> {

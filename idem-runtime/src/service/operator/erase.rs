@@ -44,8 +44,7 @@ impl Idempotency {
     /// ```
     ///
     /// A request whose record is gone runs again if it is retried, so lock the caller out first.
-    /// Records are deleted one by one, so a failure leaves some, and a further call goes on. A key
-    /// whose run was cut off keeps an empty marker for an hour, in case that run is only late.
+    /// Records are deleted one by one, so a failure leaves some, and a further call goes on.
     pub fn erase(&self, scope: impl Into<ScopeId>) -> Erase<'_> {
         let query = Query {
             prefix: Some(self.0.key_prefix()),

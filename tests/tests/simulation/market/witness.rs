@@ -22,9 +22,9 @@ impl Store for Witness {
 
     async fn take_over(&self, claim: &Claim, previous: OwnerToken) -> Result<bool, StoreError> {
         let has_won = self.0.store.take_over(claim, previous).await?;
-        // Only an operator takes a lease on a free record.
+        // Only an operator takes a lease on a free record. An erasure's does not last.
         if has_won && claim.state == RunState::Free && !claim.lease.is_zero() {
-            self.0.books_of(&claim.key).end_life(true);
+            self.0.books_of(&claim.key).end_life(!claim.ttl.is_zero());
         }
         Ok(has_won)
     }
