@@ -102,8 +102,8 @@ pub(crate) fn miswired(record: &StorageKey, problem: &str) {
     tracing::error!(record = %record.logged(), problem, "the resumer is wired wrongly for an operation; trying again later");
 }
 
-pub(crate) fn miswired_count(_count: usize) {
-    with_metrics!(gauge!("idem_miswired_operations").set(_count as f64));
+pub(crate) fn miswired_count(_before: usize, _now: usize) {
+    with_metrics!(gauge!("idem_miswired_operations").increment(_now as f64 - _before as f64));
 }
 
 pub(crate) fn cannot_resume(error: &StoreError) {

@@ -1,6 +1,13 @@
 //! The operations that this instance has lately found due and could not run.
 
-use std::{collections::HashMap, sync::Mutex, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
@@ -11,13 +18,17 @@ const MEMORY: Duration = Duration::from_mins(1);
 /// Bounds the memory and the log.
 const MOST: usize = 1000;
 
-/// When each was last seen, and what was wrong.
 #[derive(Default)]
-pub(super) struct Miswiring(Mutex<HashMap<StorageKey, (Instant, String)>>);
+pub(super) struct Miswiring {
+    /// When each was last seen, and what was wrong.
+    seen: Mutex<HashMap<StorageKey, (Instant, String)>>,
+    /// Its share of the gauge, which a process's other resumers add to.
+    published: AtomicUsize,
+}
 
 impl Miswiring {
     pub(super) fn note(&self, key: &StorageKey, problem: String) {
-        let mut seen = lock(&self.0);
+        let mut seen = lock(&self.seen);
         let is_new = !seen.contains_key(key);
         if is_new && seen.len() >= MOST {
             return;
@@ -29,17 +40,23 @@ impl Miswiring {
     }
 
     pub(super) fn clear(&self, key: &StorageKey) {
-        lock(&self.0).remove(key);
+        lock(&self.seen).remove(key);
     }
 
     pub(super) fn publish(&self) {
-        let mut seen = lock(&self.0);
+        let mut seen = lock(&self.seen);
         seen.retain(|_, (last, _)| last.elapsed() < MEMORY);
-        telemetry::miswired_count(seen.len());
+        telemetry::miswired_count(self.published.swap(seen.len(), Relaxed), seen.len());
     }
 
     #[cfg(feature = "testing")]
     pub(super) fn any(&self) -> Option<String> {
-        lock(&self.0).values().next().map(|(_, problem)| problem.clone())
+        lock(&self.seen).values().next().map(|(_, problem)| problem.clone())
+    }
+}
+
+impl Drop for Miswiring {
+    fn drop(&mut self) {
+        telemetry::miswired_count(*self.published.get_mut(), 0);
     }
 }
