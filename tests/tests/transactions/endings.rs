@@ -142,7 +142,9 @@ async fn on_postgres_every_ending_gives_the_connection_back_as_it_was() {
     let (ledger, pool) = postgres(&Postgres::shared().database()).await;
     ledger.execute("CREATE TABLE twins (n int UNIQUE INITIALLY DEFERRED)").await;
     let state = async || {
-        let sql = "SELECT pg_backend_pid() || string_agg(name || setting || source, ' ') \
+        // A value that outlasts `SET LOCAL` counts as the session's, even if it is the default.
+        let sql = "SELECT pg_backend_pid() || string_agg(name || setting || \
+                   CASE WHEN name = 'application_name' THEN '' ELSE source END, ' ') \
                    FROM pg_settings WHERE name NOT LIKE 'transaction%'";
         raw_sql(sql).fetch_one(&pool).await.unwrap().get::<String, _>(0)
     };

@@ -135,11 +135,16 @@ impl Batched for Claim {
         let tables = &database.tables;
         let wanted = || Vec::from_iter(claims.iter().filter(|claim| claim.departure.depart()));
         let is_live = |row: &Row| rows::is_true(row, "is_live").unwrap_or(true);
-        let mut rows = query(database, company, || tables.claim(&wanted())).await?;
+        // Even a statement without claims would wait for a locked table.
+        let claim = || match wanted() {
+            wanted if wanted.is_empty() => Sql::Bound(Vec::new()),
+            wanted => tables.claim(&wanted).into(),
+        };
+        let mut rows = query(database, company, claim).await?;
         // Only in the seconds between a record's expiry and its sweep. Winners find themselves.
         if !rows.iter().all(is_live) {
             query(database, company, || tables.clear(&wanted())).await?;
-            rows = query(database, company, || tables.claim(&wanted())).await?;
+            rows = query(database, company, claim).await?;
             rows.retain(is_live);
         }
         let by_key = rows.iter().map(|row| Ok((rows::text(row, "key")?, row)));

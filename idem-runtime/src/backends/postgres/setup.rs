@@ -76,8 +76,8 @@ impl Setup<'_> {
                 ),
                 _ => error,
             })?;
-        } else if holds("is_shut_out_of_steps")? {
-            // It could claim keys, and then not complete them.
+        } else if holds("is_shut_out_of_steps")? && self.if_missing == IfMissing::Create {
+            // It could claim keys, and then not complete them. An operator's `doctor` says so itself.
             return Err(StoreError::new(format!(
                 "this role cannot use the table of steps: run `{grant}`"
             )));

@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use sqlx::SqlitePool;
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::Instant,
+};
 
 use super::{
     operator,
@@ -25,7 +28,8 @@ use crate::{
 /// The first with the operator `->>`.
 const OLDEST_VERSION: [u32; 2] = [3, 38];
 const READING_CONNECTIONS: u32 = 3;
-const SETUP_TRIES: u32 = 100;
+/// Creating or upgrading the tables waits this long for other writers.
+const TIME_TO_SET_UP: Duration = Duration::from_secs(20);
 const PAUSE_BETWEEN_SETUP_TRIES: Duration = Duration::from_millis(50);
 /// How soon upkeep resumes after a use, if it had ended with its runtime.
 const UPKEEP_RESUMES_WITHIN: Duration = Duration::from_secs(10);
@@ -125,7 +129,8 @@ impl Database {
     pub(super) async fn prepare(self: &Arc<Self>) -> Result<(), StoreError> {
         let set_up = async || {
             // Changing the journal mode does not wait for other processes, as other statements do.
-            for _ in 1..SETUP_TRIES {
+            let deadline = Instant::now() + TIME_TO_SET_UP;
+            while Instant::now() < deadline {
                 match self.set_up().await {
                     Err(error) if is_busy(&error) => {
                         tokio::time::sleep(PAUSE_BETWEEN_SETUP_TRIES).await

@@ -21,16 +21,25 @@ type Check = fn(Subject) -> BoxFuture<'static, Checked>;
 
 macro_rules! checks {
     ($($check:ident),* $(,)?) => {
-        pub(super) const ALL: &[(&str, Check)] = &[$((stringify!($check), |it| Box::pin($check(it)))),*];
+        &[$((stringify!($check), |it| Box::pin($check(it)))),*]
     };
 }
 
-checks![
+/// The checks of one wave run together. Much data would hold up the calls of those with short leases.
+pub(super) const WAVES: [&[(&str, Check)]; 2] = [LIGHT, HEAVY];
+
+const HEAVY: &[(&str, Check)] = checks![
+    completion_is_kept_whole,
+    steps_are_kept_whole_and_in_order,
+    a_claim_can_hold_a_request,
+    pages_have_every_live_record,
+];
+
+const LIGHT: &[(&str, Check)] = checks![
     claim_is_kept,
     claim_can_be_repeated,
     claims_race_to_one_winner,
     keys_are_independent,
-    completion_is_kept_whole,
     completion_can_be_repeated,
     complete_needs_the_owner,
     renew_needs_the_owner,
@@ -52,7 +61,6 @@ checks![
     replace_changes_the_holder,
     replace_needs_the_previous_owner,
     replace_spares_a_completed_record,
-    steps_are_kept_whole_and_in_order,
     steps_need_the_owner,
     steps_go_to_the_next_holder,
     a_takeover_has_every_step_that_was_accepted,
@@ -63,8 +71,6 @@ checks![
     queues_are_apart,
     a_record_is_due_when_its_last_lease_ends,
     records_that_are_not_due_hide_none,
-    a_claim_can_hold_a_request,
-    pages_have_every_live_record,
     a_narrow_query_finds_what_it_wants,
     amend_replaces_a_completed_record,
     amend_needs_the_completed_record,

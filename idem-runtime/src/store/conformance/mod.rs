@@ -29,10 +29,16 @@ use super::{AnyStore, Store};
 /// Each rule that the store broke.
 pub async fn check(store: impl Store) -> Result<(), Failures> {
     let store = AnyStore::new(store);
-    let runs = checks::ALL.iter().map(async |(name, check)| {
-        check(subject::Subject::new(store.clone())).await.err().map(|problem| (*name, problem.0))
-    });
-    let failures: Vec<_> = join_all(runs).await.into_iter().flatten().collect();
+    let mut failures = Vec::new();
+    for wave in checks::WAVES {
+        let runs = wave.iter().map(async |(name, check)| {
+            check(subject::Subject::new(store.clone()))
+                .await
+                .err()
+                .map(|problem| (*name, problem.0))
+        });
+        failures.extend(join_all(runs).await.into_iter().flatten());
+    }
     if failures.is_empty() { Ok(()) } else { Err(Failures(failures)) }
 }
 

@@ -129,10 +129,11 @@ pub(crate) fn record(claim: &Claim, state: RecordState) -> Record {
     Record::new(claim.owner, state, claim.data.clone())
 }
 
+/// Long ones repeat, since a debug build is slow to draw megabytes.
 pub(super) fn any_bytes(length: usize) -> Bytes {
-    let mut bytes = vec![0; length];
-    rand::fill(&mut bytes[..]);
-    bytes.into()
+    let mut block = vec![0; length.clamp(1, 8191)];
+    rand::fill(&mut block[..]);
+    Bytes::from(block.repeat(length.div_ceil(block.len()))).slice(..length)
 }
 
 pub(super) const RACES: usize = 20;
