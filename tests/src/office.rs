@@ -8,6 +8,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing,
 };
+use futures_util::future::try_join_all;
 use idem_runtime::{
     Builder, Filter, Idempotency, Operation, RecordId, RecordInfo, Scope, Treat, idempotent,
     store::Store,
@@ -60,7 +61,7 @@ async fn shared(
 }
 
 /// Follows the acts in `x-act`, and answers with its steps' results. A plain name is a step. `fax`
-/// is at most once, and can fail or hold inside.
+/// is at most once, and can fail or hold inside. `3*20` is three steps of 20 KB each.
 async fn act(office: Office, op: Operation, headers: HeaderMap) -> Result<Response, StatusCode> {
     let (mut results, mut treat) = (vec![office.effect("run")], None);
     let acts = headers.get("x-act").map_or("", |acts| acts.to_str().unwrap());
@@ -77,6 +78,24 @@ async fn act(office: Office, op: Operation, headers: HeaderMap) -> Result<Respon
             "fail" => return Err(StatusCode::BAD_GATEWAY),
             "secret" => treat = Some(Treat::AsSecret),
             "large" => results.push("x".repeat(1 << 20)),
+            "charge-holds" => {
+                let charge = async |_| {
+                    let charged = office.effect("charge");
+                    office.hold().await;
+                    Ok::<_, StatusCode>(charged)
+                };
+                results.push(op.step("charge", charge).await?);
+            }
+            _ if act.contains('*') => {
+                let [count, size] =
+                    [0, 1].map(|at| act.split('*').nth(at).unwrap().parse::<usize>().unwrap());
+                let page = async |_| {
+                    office.effect("page");
+                    Ok::<_, StatusCode>("x".repeat(size * 1000))
+                };
+                try_join_all((0..count).map(|number| op.step(("page", number as u64), page)))
+                    .await?;
+            }
             _ if act.starts_with("fax") => results.push(op.step_at_most_once("fax", fax).await?),
             _ => {
                 results.push(op.step(act, async |_| Ok::<_, StatusCode>(office.effect(act))).await?)

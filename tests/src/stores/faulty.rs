@@ -10,7 +10,9 @@ use axum::body::Bytes;
 use idem_runtime::store::{
     AnyStore, Claim, Claimed, OwnerToken, Record, StepRange, StorageKey, Store, StoreError,
 };
-use tokio::time::sleep;
+use tokio::{sync::Semaphore, task::JoinHandle, time::sleep};
+
+use crate::eventually;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
@@ -34,6 +36,8 @@ pub enum Fate {
     Fail,
     /// It never arrives, and never answers.
     Hang,
+    /// It waits for [`Faulty::let_through`].
+    Wait,
     /// It arrives, and then fails.
     LoseReply,
     /// It arrives after this long, even if its caller has left by then.
@@ -55,6 +59,7 @@ pub struct Faulty {
     inner: AnyStore,
     rule: Arc<Mutex<Rule>>,
     calls: Arc<Mutex<Vec<Call>>>,
+    gate: Arc<Semaphore>,
 }
 
 impl Faulty {
@@ -63,6 +68,7 @@ impl Faulty {
             inner: AnyStore::new(inner),
             rule: Arc::new(Mutex::new(Box::new(|_| Fate::Pass))),
             calls: Arc::default(),
+            gate: Arc::new(Semaphore::new(0)),
         }
     }
 
@@ -78,6 +84,24 @@ impl Faulty {
     pub fn next(&self, kind: Call, fate: Fate) {
         let mut fate = Some(fate);
         self.decide(move |call| fate.take_if(|_| call == kind).unwrap_or(Fate::Pass));
+    }
+
+    /// Starts `work`, and returns while its first call of this kind waits.
+    pub async fn stopped_at<T: Send + 'static>(
+        &self,
+        kind: Call,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
+        self.take_calls();
+        self.next(kind, Fate::Wait);
+        let work = tokio::spawn(work);
+        eventually("the call is made", async || self.take_calls().contains(&kind).then_some(()))
+            .await;
+        work
+    }
+
+    pub fn let_through(&self) {
+        self.gate.add_permits(1);
     }
 
     /// The calls since this was last asked.
@@ -108,6 +132,10 @@ impl Faulty {
             Fate::Pass => first.await,
             Fate::Fail => broken,
             Fate::Hang => std::future::pending().await,
+            Fate::Wait => {
+                self.gate.acquire().await.unwrap().forget();
+                first.await
+            }
             Fate::LoseReply => first.await.and(broken),
             Fate::ArriveLate(delay) => after(delay, first).await.map_err(StoreError::new)?,
             Fate::FailThenArrive(delay) => {

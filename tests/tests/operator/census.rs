@@ -1,18 +1,16 @@
-//! The gauges for unfinished operations, and the warning before one expires. Time is paused.
+//! The gauges for unfinished operations. Time is paused.
 
 use std::time::Duration;
 
 use idem_runtime::{Builder, Idempotency, MemoryStore, RunState};
 use idem_tests::{
     logs::Logs,
-    office::{Office, ROUTE, id, logged},
+    office::{Office, id},
     seconds,
     stores::{Faulty, ModelStore},
 };
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::time::sleep;
-
-const WARNING: &str = "is about to expire";
 
 #[tokio::test(start_paused = true)]
 async fn the_gauges_follow_the_store() {
@@ -39,47 +37,34 @@ async fn the_gauges_follow_the_store() {
     assert_eq!(gauges().await, [0, 0]);
 }
 
-/// What an instance logs that gets no request, after the one that left the operation has gone.
-async fn log_of_successor(configure: fn(Builder) -> Builder) -> (String, String) {
-    let (logs, store) = (Logs::capture(), Faulty::new(MemoryStore::new()));
-    let dead = Office::on(store.clone());
+/// The gauge of an instance that gets no request, a week after the one that left the operation has gone.
+async fn count_of_successor(configure: fn(Builder) -> Builder) -> Option<String> {
+    let store = Faulty::new(MemoryStore::new());
+    let dead = Office::new(Idempotency::builder(store.clone()).count_unfinished(None));
     dead.send("k", "a,fax-fails").await;
-    let record = logged(&dead.look("k").await);
     drop(dead);
-    let successor = Office::new(configure(Idempotency::builder(store)));
-    sleep(Duration::from_hours(24) - seconds(1)).await;
+    sleep(Duration::from_hours(7 * 24)).await;
+    store.take_calls();
+
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let (page, _guard) = (recorder.handle(), metrics::set_default_local_recorder(&recorder));
+    let successor = Office::new(configure(Idempotency::builder(store.clone())));
+    sleep(seconds(601)).await;
+    assert_eq!(store.take_calls(), [], "a count must read no record whole, and no step");
     assert_eq!(successor.look("k").await.state, RunState::InDoubt);
-    (logs.text(), record)
+    page.render()
+        .lines()
+        .find_map(|line| Some(line.strip_prefix("idem_in_doubt_steps ")?.to_owned()))
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_idle_instance_warns_once_before_an_operation_expires() {
-    let paces: [fn(Builder) -> Builder; 2] =
-        [|builder| builder, |builder| builder.count_unfinished(Duration::from_hours(15))];
-    for pace in paces {
-        let (log, record) = log_of_successor(pace).await;
-        let [line] = Vec::from_iter(log.lines().filter(|line| line.contains(WARNING)))[..] else {
-            panic!("{log}")
-        };
-        for part in ["WARN", ROUTE, &record, "steps_in_doubt=1"] {
-            assert!(line.contains(part), "{line}");
-        }
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn counting_can_be_turned_off() {
-    let (log, _) = log_of_successor(|builder| builder.count_unfinished(None)).await;
-    assert!(log.contains("a step is in doubt") && !log.contains(WARNING), "{log}");
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_crash_without_steps_is_warned_of_too() {
-    let logs = Logs::capture();
-    let office = Office::new(Idempotency::builder(MemoryStore::new()).ttl(seconds(600)));
-    office.send("k", "hold").await.assert_error(503, "timed_out");
-    sleep(seconds(599)).await;
-    assert!(logs.text().contains(WARNING), "{}", logs.text());
+async fn an_idle_instance_counts_what_another_has_left_unless_that_is_turned_off() {
+    assert_eq!(count_of_successor(|builder| builder).await.unwrap(), "1");
+    assert_eq!(
+        count_of_successor(|builder| builder.count_unfinished(seconds(600))).await.unwrap(),
+        "1"
+    );
+    assert_eq!(count_of_successor(|builder| builder.count_unfinished(None)).await, None);
 }
 
 #[tokio::test(start_paused = true)]

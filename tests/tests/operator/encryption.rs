@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use axum::body::Bytes;
 use idem_runtime::{
-    Builder, EncryptionKey, Filter, Idempotency, MemoryStore, PlainRecords, RunState,
+    Builder, EncryptionKey, Filter, Idempotency, MemoryStore, PlainRecords, RunState, store::Store,
 };
 use idem_tests::{
     logs::Logs,
@@ -21,15 +21,18 @@ async fn no_change_to_a_record_replays_or_runs() {
         let office = Office::new(Idempotency::builder(store.clone()).encryption(key(1), []));
         office.send("k", acts).await;
         office.take_effects();
-        let [(_, whole)] = &store.contents()[..] else { panic!() };
+        let key = office.look("k").await.storage_key;
+        let whole = &store.get(&key).await.unwrap().unwrap().data;
         let flipped = |place: usize, bits: u8| {
             let mut data = whole.to_vec();
             data[place] ^= bits;
             Bytes::from(data)
         };
-        // 3 turns the version into a plain record's.
+        // 1 and 2 turn the version into an earlier release's, and 0x10 the state into a plain one.
         for place in 0..whole.len() {
-            for damaged in [flipped(place, 3), flipped(place, 0x10), whole.slice(..place)] {
+            for damaged in
+                [flipped(place, 1), flipped(place, 2), flipped(place, 0x10), whole.slice(..place)]
+            {
                 store.replace_all_data(&damaged);
                 office.send("k", "a").await.assert_error(503, "store_unavailable");
             }
@@ -56,17 +59,16 @@ async fn a_record_copied_to_another_caller_is_refused() {
 
 #[tokio::test]
 async fn steps_that_were_altered_or_cut_loose_are_refused() {
-    const ENTRIES: &str = "lease_ends_at IS NULL";
     for damage in [
-        format!("data = substr(data, 1, length(data) - 1) WHERE {ENTRIES}"),
-        format!("data = (SELECT max(data) FROM idem_records WHERE {ENTRIES}) WHERE {ENTRIES}"),
-        // Another owner has an empty journal.
-        format!("owner = x'01010101010101010101010101010101' WHERE NOT {ENTRIES}"),
+        "UPDATE idem_steps SET data = substr(data, 1, length(data) - 1)",
+        "UPDATE idem_steps SET data = (SELECT max(data) FROM idem_steps)",
+        "DELETE FROM idem_steps WHERE place = 1",
+        "UPDATE idem_records SET owner = x'01010101010101010101010101010101'",
     ] {
         let site = Site::sqlite();
         let office = Office::new(Idempotency::builder(site.store().await).encryption(key(1), []));
         office.send("k", "a,b,c,fail").await;
-        raw::sql(&site, &format!("UPDATE idem_records SET {damage}")).await;
+        raw::sql(&site, damage).await;
         office.send("k", "a,b,c").await.assert_error(503, "store_unavailable");
         assert_eq!(office.take_effects(), "run a b c");
     }

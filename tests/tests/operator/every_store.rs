@@ -13,7 +13,6 @@ use idem_tests::{
     seconds,
     stores::Site,
 };
-use serde_json::json;
 
 use crate::{key, raw, refusal};
 
@@ -68,7 +67,8 @@ async fn each_state_is_listed(case: Case<'_>) {
     }
     for record in office.list(case.all()).await {
         assert_eq!((record.route.as_deref(), &record.job), (Some(ROUTE), &None));
-        assert!(record.expires_in.unwrap() > seconds(23 * 3600), "{record:?}");
+        let lasts_a_day = record.expires_in.map(|left| left > seconds(23 * 3600));
+        assert_eq!(lasts_a_day, (!record.state.is_open()).then_some(true), "{record:?}");
     }
     let [secret] = &office.list(in_state(RunState::Spent)).await[..] else { panic!() };
     assert_eq!(
@@ -91,14 +91,12 @@ async fn a_step_in_doubt_is_settled_each_way(Case { office, .. }: Case<'_>) {
     };
     let sent = in_doubt("sent", "a,fax-fails").await;
     office.idem.settle_step(&sent, "fax", "by post").await.unwrap();
-    assert_eq!(refusal(office.idem.settle_step(&sent, "fax", "twice").await), "HasResult");
     assert_eq!(refusal(office.idem.settle_step_not_done(&sent, "a").await), "HasResult");
     let reused = request("sent").json("999").send(&office.app()).await;
     reused.assert_error(422, "key_reused");
     assert_eq!(office.send("sent", "a,fax,b").await.assert_ran(201).json()[2], "by post");
     assert_eq!(office.take_effects(), "run b");
 
-    // A first step is stored in the record itself, and a later one in the journal.
     for (key, before) in [("first", ""), ("later", "a,")] {
         let lost = in_doubt(key, &format!("{before}fax-fails")).await;
         office.idem.settle_step_not_done(&lost, "fax").await.unwrap();
@@ -164,8 +162,10 @@ async fn one_of_several_settlements_wins(Case { office, .. }: Case<'_>) {
     };
     let racers = || (0..4).map(|racer: u8| racer.to_string());
     let steps = racers().map(async |racer| idem.settle_step(step, "fax", &racer).await.is_ok());
-    let won = winner(join_all(steps).await);
-    assert_eq!(office.send("step", "a,fax").await.json()[2], json!(won));
+    // A later one corrects an earlier one.
+    let have_won = join_all(steps).await;
+    let used = office.send("step", "a,fax").await.json()[2].as_str().unwrap().parse::<usize>();
+    assert!(have_won[used.unwrap()]);
     let responses =
         racers().map(async |racer| idem.settle_response(spent, Response::new(racer)).await.is_ok());
     let won = winner(join_all(responses).await);
@@ -180,7 +180,6 @@ async fn erasure_takes_all_of_one_callers_and_skips_a_run(case: Case<'_>) {
     {
         office.send(key, acts).await;
     }
-    // A settlement leaves a seal, which belongs to no record any more.
     office.idem.settle_step(&id("doubt"), "fax", "sent").await.unwrap();
     office.idem.drain().await;
     let running = office.held("running", "a,b,c,hold,d").await;

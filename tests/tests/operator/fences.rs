@@ -49,16 +49,13 @@ async fn a_late_holder_records_and_starts_nothing_after_a_settlement() {
         reply.await.unwrap().assert_error(503, "interrupted");
         assert_eq!(holder.take_effects(), "run a fax");
         assert!(operator.send("k", "a,fax,b").await.text().contains("by post"));
-        // Only the seal stops a holder that has checked its lease and then frozen.
-        let erased = operator.idem.erase(idem_runtime::Scope::new(1)).await.unwrap();
-        assert!(erased.records > 0, "{erased:?}");
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_result_that_arrives_before_the_seal_is_kept() {
+async fn a_result_that_arrives_before_the_takeover_is_kept() {
     let Late { holder, reply, operator, network, .. } = late().await;
-    network.next(Call::Claim, Fate::ArriveLate(seconds(2)));
+    network.next(Call::TakeOver, Fate::ArriveLate(seconds(2)));
     let wake = async {
         sleep(seconds(1)).await;
         holder.probe.let_go();
@@ -66,7 +63,8 @@ async fn a_result_that_arrives_before_the_seal_is_kept() {
     };
     let id = id("k");
     let (settled, _) = tokio::join!(operator.idem.settle_step_not_done(&id, "fax"), wake);
-    assert_eq!(refusal(settled), "HasResult");
+    assert_eq!(refusal(settled), "Running");
+    assert_eq!(refusal(operator.idem.settle_step_not_done(&id, "fax").await), "HasResult");
     assert_eq!(operator.send("k", "a,fax,b").await.json()[2], format!("fax {SECRET}"));
     assert_eq!(holder.take_effects().matches("fax").count(), 1);
 }
@@ -122,11 +120,13 @@ async fn a_settlement_that_breaks_off_at_any_call_loses_no_step() {
                 assert_eq!(step.name, "a", "{what}");
             }
             let second = settle().await;
-            assert!(first.is_err() && second.is_ok() || refusal(second) == "HasResult", "{what}");
+            // Only a step's settlement can be corrected.
+            let may_succeed = first.is_err() || !settles_the_response;
+            assert!(may_succeed && second.is_ok() || refusal(second) == "HasResult", "{what}");
             assert!(office.send("k", "a,b,fax").await.text().contains("by post"), "{what}");
             assert_eq!(office.take_effects().replace(" run", ""), "run a b fax", "{what}");
             if !was_reached {
-                assert!(place > 6);
+                assert!(place > 3);
                 break;
             }
         }

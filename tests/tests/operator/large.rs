@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use idem_runtime::{Filter, Idempotency, RunState};
 use idem_tests::{
-    count_from_env,
+    count_from_env, eventually,
     office::{Office, logged},
     stores::Site,
 };
@@ -21,18 +21,38 @@ async fn multiply(site: &Site, copies: u64) {
     let Some(node) = site.nodes.first() else {
         let insert = format!(
             "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {copies}) \
-             INSERT INTO idem_records SELECT 'idempotency:' || {key}, owner, NULL, expires_at, data \
+             INSERT INTO idem_records (key, owner, lease_ends_at, expires_at, data) SELECT 'idempotency:' || {key}, owner, NULL, expires_at, data \
              FROM idem_records, n ORDER BY 1"
         );
         raw::sql(site, &insert).await;
         raw::sql(site, "ANALYZE").await;
         return;
     };
-    let script = "local value = redis.call('GET', redis.call('RANDOMKEY')) for i = 1, ARGV[1] do \
+    let script = "local value = redis.call('GET', redis.call('KEYS', '*:*:*')[1]) for i = 1, ARGV[1] do \
                   local hex = redis.sha1hex(i) local key = hex:sub(1, 16) .. ':' .. hex .. hex:sub(1, 24) \
                   redis.call('SET', 'idempotency:' .. key, value, 'EX', 86400) end";
     let mut connection = redis::Client::open(node.url()).unwrap().get_connection().unwrap();
     redis::cmd("EVAL").arg(script).arg(0).arg(copies).exec(&mut connection).unwrap();
+}
+
+/// The rows that Postgres has read, or the commands that Redis has run. SQLite's query names its
+/// index, and fails if it cannot use it.
+async fn work_done(site: &Site) -> u64 {
+    if let Some(node) = site.nodes.first() {
+        return node.statistic("total_commands_processed");
+    }
+    if site.url.starts_with("sqlite") {
+        return 0;
+    }
+    // A session reports its counts when it ends, at the latest.
+    let others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() AND backend_type = 'client backend'";
+    let end =
+        format!("SELECT '', ''::bytea FROM (SELECT pg_terminate_backend(pid) {others}) ended");
+    eventually("the sessions end", async || raw::sql(site, &end).await.is_empty().then_some(()))
+        .await;
+    let read = "SELECT (seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid))::text, ''::bytea \
+                FROM pg_stat_user_tables t WHERE relname = 'idem_records'";
+    raw::sql(site, read).await[0].0.parse().unwrap()
 }
 
 async fn timed<T>(what: &str, work: impl Future<Output = T>) -> T {
@@ -58,6 +78,14 @@ async fn the_stuck_ones_are_found(site: Site) {
         let found = timed(&format!("{state:?}"), office.list(Filter::new().state(state))).await;
         assert_eq!(found.len(), 3);
     }
+    // The first listing on Redis has scanned for what earlier releases left.
+    let before = work_done(&site).await;
+    let fresh = Office::new(builder().await);
+    assert_eq!(fresh.list(Filter::new().state(RunState::Unfinished)).await.len(), 3);
+    drop(fresh);
+    let work = work_done(&site).await - before;
+    assert!(work < 300, "it took {work} rows or commands to find three operations");
+
     let id = logged(&office.look("a").await).parse().unwrap();
     assert!(timed("one by its logged id", office.idem.lookup(&id)).await.unwrap().is_some());
 

@@ -7,6 +7,7 @@ mod encryption;
 mod every_store;
 mod fences;
 mod large;
+mod races;
 mod raw;
 mod refusals;
 

@@ -1,7 +1,9 @@
 //! Mistaken calls, records that are no request's own, and stores that cannot list.
 
 use axum::http::{HeaderName, Response};
-use idem_runtime::{Contents, Filter, Idempotency, MemoryStore, RecordId, RunState, Scope};
+use idem_runtime::{
+    Contents, Filter, Idempotency, MemoryStore, RecordId, RunState, Scope, SqliteStore,
+};
 use idem_tests::{
     logs::Logs,
     office::{Office, ROUTE, SECRET, id, logged},
@@ -35,7 +37,12 @@ async fn a_result_that_could_not_be_stored_can_be_given_but_not_undone() {
     let (job, id) = (idem.job("scan"), RecordId::job(Scope::shared(), "scan", "k"));
     let run = async || {
         let scan = async |_| Ok::<_, ()>("x".repeat(10));
-        job.run("k", &(), async |op| op.step(("page", 1), scan).await).await
+        let work = async |op: idem_runtime::Operation| {
+            op.step(("page", 1), scan)
+                .await
+                .and_then(|page| if page.len() < 9 { Ok(page) } else { Err(()) })
+        };
+        job.run("k", &(), work).await
     };
     run().await.unwrap_err();
     assert_eq!(refusal(idem.settle_step_not_done(&id, "page:1").await), "Invalid");
@@ -44,20 +51,24 @@ async fn a_result_that_could_not_be_stored_can_be_given_but_not_undone() {
 }
 
 #[tokio::test]
-async fn an_entry_or_a_seal_is_no_record_to_forget_or_settle() {
-    let store = ModelStore::default();
-    let office = Office::on(store.clone());
-    office.send("m, m", "a,b,fail").await;
-    let own = office.look("m").await.storage_key.to_string();
-    let others = store.contents().into_iter().filter(|(key, _)| *key != own);
+async fn an_earlier_releases_entry_is_no_record_to_forget_or_settle_and_is_erased() {
+    let site = Site::sqlite();
+    let store = SqliteStore::connect(&site.url).await.unwrap();
+    let fixture = include_str!("../../fixtures/steps/sqlite.sql");
+    sqlx::raw_sql(fixture).execute(store.pool()).await.unwrap();
+    let (office, rows) = (Office::on(store), raw::rows(&site).await);
+    let [own] = &office.list(Filter::new()).await[..] else { panic!() };
+    let others = rows.iter().filter(|(key, _)| *key != own.storage_key.to_string());
     let others = Vec::from_iter(others.map(|(key, _)| key.parse::<RecordId>().unwrap()));
-    assert_eq!(others.len(), 2);
+    assert!(!others.is_empty());
     for id in &others {
         assert_eq!(office.idem.lookup(id).await.unwrap(), None);
         assert!(!office.idem.forget(id).await.unwrap());
         assert_eq!(refusal(office.idem.settle_job(id, &1).await), "NotFound");
     }
-    assert_eq!(store.contents().len(), 3);
+    assert_eq!(raw::rows(&site).await, rows);
+    assert_eq!(office.idem.erase(own.scope()).await.unwrap().records, 1);
+    assert_eq!(raw::rows(&site).await, []);
 }
 
 #[tokio::test]
@@ -74,7 +85,7 @@ async fn a_damaged_record_is_listed_and_can_be_erased() {
 }
 
 #[tokio::test]
-async fn a_store_of_the_first_release_says_what_it_cannot_do() {
+async fn a_store_of_the_first_release_serves_plain_runs_and_says_what_it_cannot_do() {
     let office = Office::on(RequiredOnly(ModelStore::default()));
     let error = office.idem.list(Filter::new()).next_page().await.unwrap_err();
     assert_eq!(error.to_string(), "this store does not implement `Store::list`");
@@ -83,9 +94,15 @@ async fn a_store_of_the_first_release_says_what_it_cannot_do() {
     let settled = office.idem.settle_response(&id("spent"), Response::new("")).await;
     assert_eq!(refusal(settled), "Unsupported");
 
-    office.send("k", "a,fax-fails").await;
-    office.idem.settle_step(&id("k"), "fax", "by post").await.unwrap();
-    assert_eq!(office.send("k", "a,fax").await.json()[2], "by post");
+    let first = office.send("plain", "").await;
+    office.send("plain", "").await.assert_replays(first.assert_ran(201));
+    office.send("failed", "fail").await.assert_ran(502);
+    office.send("failed", "").await.assert_ran(201);
+    assert!(office.idem.forget(&id("plain")).await.unwrap());
+    office.send("plain", "").await.assert_ran(201);
+    office.take_effects();
+    office.send("steps", "a").await.assert_error(500, "not_configured");
+    assert_eq!(office.take_effects(), "run");
 }
 
 #[tokio::test]

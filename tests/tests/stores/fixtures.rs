@@ -7,6 +7,7 @@ use idem_runtime::{
 };
 use idem_tests::{
     client::Outgoing,
+    office::Office,
     rig::{self, Door, Rig},
     servers::{Postgres, Redis},
     stores::SqliteFile,
@@ -39,19 +40,28 @@ async fn assert_replays(builder: Builder) {
     assert_eq!(job.run("job", &7, async |_| Err::<String, _>(())).await.unwrap().value, "sent");
 }
 
+const FIRST_RELEASE: &str = include_str!("../../fixtures/v1/sqlite.sql");
+
 #[tokio::test]
 async fn sqlite() {
     let file = SqliteFile::default();
-    let pool = sqlx::SqlitePool::connect(&format!("{}?mode=rwc", file.url)).await.unwrap();
-    sqlx::raw_sql(include_str!("../../fixtures/v1/sqlite.sql")).execute(&pool).await.unwrap();
-    assert_eq!(names(&loaded(&file, "").await).await, "- - - - -");
-    assert_replays_from(&file.url).await;
+    let builder = loaded(&file, &[FIRST_RELEASE]).await;
+    assert_eq!(names(&builder).await, "- - - - -");
+    assert_replays(builder).await;
 }
 
-async fn loaded(file: &SqliteFile, fixture: &'static str) -> Builder {
-    let store = SqliteStore::connect(&file.url).await.unwrap();
-    sqlx::raw_sql(fixture).execute(store.pool()).await.unwrap();
-    Idempotency::builder(store)
+/// The store finds the file as these scripts have left it.
+async fn loaded(file: &SqliteFile, scripts: &[&'static str]) -> Builder {
+    let pool = sqlx::SqlitePool::connect(&format!("{}?mode=rwc", file.url)).await.unwrap();
+    for script in scripts {
+        sqlx::raw_sql(*script).execute(&pool).await.unwrap();
+    }
+    pool.close().await;
+    Idempotency::builder(SqliteStore::connect(&file.url).await.unwrap())
+}
+
+async fn in_released_table(file: &SqliteFile, rows: &'static str) -> Builder {
+    loaded(file, &[FIRST_RELEASE, "DELETE FROM idem_records", rows]).await
 }
 
 async fn names(builder: &Builder) -> String {
@@ -63,7 +73,7 @@ async fn names(builder: &Builder) -> String {
 #[tokio::test]
 async fn named() {
     let file = SqliteFile::default();
-    let builder = loaded(&file, include_str!("../../fixtures/named/sqlite.sql")).await;
+    let builder = in_released_table(&file, include_str!("../../fixtures/named/sqlite.sql")).await;
     assert_eq!(names(&builder).await, "/{*path} /{*path} /{*path} /{*path} mail");
     assert_replays(builder).await;
 }
@@ -71,7 +81,7 @@ async fn named() {
 #[tokio::test]
 async fn withheld() {
     let file = SqliteFile::default();
-    let builder = loaded(&file, include_str!("../../fixtures/named/withheld.sql")).await;
+    let builder = in_released_table(&file, include_str!("../../fixtures/named/withheld.sql")).await;
     let rig = Rig::new(Door::Attribute, builder.scope_by_authorization());
     rig.send(&order("spent")).await.assert_spent("withheld", Some(201));
 }
@@ -79,7 +89,8 @@ async fn withheld() {
 #[tokio::test]
 async fn encrypted() {
     let file = SqliteFile::default();
-    let builder = loaded(&file, include_str!("../../fixtures/encrypted/sqlite.sql")).await;
+    let builder =
+        in_released_table(&file, include_str!("../../fixtures/encrypted/sqlite.sql")).await;
     assert_eq!(names(&builder).await, "/{*path} /{*path} /{*path} /{*path} mail -");
     let builder = builder.encryption(EncryptionKey::from_bytes([1; 32]), []);
     assert_replays(builder.clone()).await;
@@ -98,6 +109,27 @@ async fn postgres() {
     let pool = sqlx::PgPool::connect(&url).await.unwrap();
     sqlx::raw_sql(include_str!("../../fixtures/v1/postgres.sql")).execute(&pool).await.unwrap();
     assert_replays_from(&url).await;
+}
+
+#[tokio::test]
+#[ignore = "needs postgresql"]
+async fn a_postgres_role_that_cannot_upgrade_is_given_the_sql_and_loses_nothing() {
+    let url = Postgres::shared().database();
+    let owner = sqlx::PgPool::connect(&url).await.unwrap();
+    sqlx::raw_sql(include_str!("../../fixtures/v1/postgres.sql")).execute(&owner).await.unwrap();
+    let role = "CREATE ROLE tenant_of_old LOGIN; REVOKE CREATE ON SCHEMA public FROM PUBLIC;
+                GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO tenant_of_old";
+    sqlx::raw_sql(role).execute(&owner).await.unwrap();
+
+    let url = url.replace("postgres@", "tenant_of_old@");
+    let error = AnyStore::connect(&url).await.unwrap_err().to_string();
+    let sql = error.split_once('\n').and_then(|(_, rest)| rest.rsplit_once(';')).expect(&error).0;
+    sqlx::raw_sql(sqlx::AssertSqlSafe(sql.to_owned())).execute(&owner).await.unwrap();
+    assert_replays_from(&url).await;
+    let office = Office::on(AnyStore::connect(&url).await.unwrap());
+    office.send("k", "a,fail").await.assert_ran(502);
+    office.send("k", "a,b").await.assert_ran(201);
+    assert_eq!(office.take_effects(), "run a run b");
 }
 
 #[tokio::test]

@@ -19,7 +19,15 @@ use tempfile::TempDir;
 use crate::{nodes, rig};
 
 /// What the first release asked for. Its users have granted no more.
-pub const RELEASED_COMMANDS: &str = "+eval +evalsha +get +set +setrange +del +pttl +pexpire +ping";
+/// As an ACL, the commands in those rows of the manual's table that start with one of `cases`.
+pub fn documented_commands(cases: &[&str]) -> String {
+    let row = |case: &&str| {
+        let mut lines = include_str!("../../../docs/stores.md").lines();
+        let row = lines.find(|line| line.starts_with(&format!("| {case}"))).unwrap();
+        row.split('|').nth(2).unwrap().split('`').skip(1).step_by(2)
+    };
+    Vec::from_iter(cases.iter().flat_map(row).map(|name| format!("+{name}"))).join(" ")
+}
 
 pub async fn connect(url: &str) -> RedisStore {
     RedisStore::connect(url).await.unwrap()
@@ -47,23 +55,21 @@ async fn a_client_or_connection_of_the_services_conforms() {
 #[ignore = "needs redis-server"]
 async fn the_documented_commands_are_enough() {
     let server = Redis::start("");
-    let page = include_str!("../../../docs/stores.md");
-    let row = page.lines().find(|line| line.starts_with("| always |")).unwrap();
-    let always: Vec<_> = row.split('`').skip(1).step_by(2).map(|name| format!("+{name}")).collect();
-    assert_eq!(always.join(" ").to_lowercase(), RELEASED_COMMANDS);
-
-    server.cli(&format!("ACL SETUSER limited on >secret ~idem* {RELEASED_COMMANDS}"));
+    let allow = |cases| {
+        server.cli(&format!("ACL SETUSER limited on >secret {}", documented_commands(cases)))
+    };
+    server.cli("ACL SETUSER limited ~idem*");
+    allow(&["always"]);
     let url = format!("redis://limited:secret@{}", server.address());
     let without_info = RedisStore::connect(&url).await.unwrap_err().to_string();
     assert!(without_info.contains("`+info`"), "{without_info}");
-    server.cli("ACL SETUSER limited +info");
+    allow(&["unless you accept eviction", "for `Operation`", "for `resume`"]);
     let without_listing = check(connect(&url).await).await.unwrap_err().to_string();
     let mut failures = without_listing.lines().skip(1);
     assert!(failures.all(|failure| failure.contains("`SCAN`")), "{without_listing}");
-    server.cli("ACL SETUSER limited +scan");
+    allow(&["to list"]);
     check(connect(&url).await).await.unwrap();
-    assert!(page.contains("| for a database other than 0 | `SELECT` |"));
-    server.cli("ACL SETUSER limited +select");
+    allow(&["for a database other than 0"]);
     rig(connect(&format!("{url}/2")).await).send(&order("k")).await.assert_ran(201);
 }
 
@@ -203,7 +209,7 @@ async fn a_replay_runs_no_script_and_writes_nothing() {
         .collect();
     commands.sort_unstable();
     commands.retain(|command| !command.starts_with("config") && !command.starts_with("info"));
-    assert_eq!(commands, ["getrange:calls=1", "set:calls=1"]);
+    assert_eq!(commands, ["getrange:calls=1"]);
     assert_eq!(writes(), writes_before);
 }
 

@@ -16,7 +16,7 @@ use idem_tests::{
 use tokio::time::sleep;
 
 use crate::{
-    redis::{RELEASED_COMMANDS, connect},
+    redis::{connect, documented_commands},
     rig,
 };
 
@@ -35,7 +35,7 @@ async fn assert_stays_held(rival: &Rig, key: &str) {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_full_server_runs_no_new_key_and_finishes_the_running_ones() {
-    for commands in ["+@all", RELEASED_COMMANDS] {
+    for commands in ["+@all", &documented_commands(&["always", "for `Operation`"])] {
         let server = Redis::start("");
         server.cli(&format!("ACL SETUSER limited on >secret ~* {commands} +info"));
         let url = format!("redis://limited:secret@{}", server.address());
@@ -58,8 +58,9 @@ async fn a_full_server_runs_no_new_key_and_finishes_the_running_ones() {
         for (key, first) in [("done", &done), ("small", &ended[0]), ("large", &ended[1])] {
             rig.send(&order(key)).await.assert_replays(first);
         }
-        assert_eq!((rig.probe.runs(), server.cli("DBSIZE").trim()), (4, "3"));
-        assert!(server.cli("INFO keyspace").contains("expires=3"));
+        // The run that failed has left a free record, for its provider keys.
+        assert_eq!((rig.probe.runs(), server.cli("KEYS idempotency:*:*").lines().count()), (4, 4));
+        assert!(server.cli("INFO keyspace").contains("expires=4"));
     }
 }
 

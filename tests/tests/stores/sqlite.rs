@@ -26,7 +26,7 @@ async fn on_the_services_pool_it_sweeps_expired_rows_unasked() {
     let pool = SqlitePool::connect(&format!("{}?mode=rwc", file.url)).await.unwrap();
     sqlx::raw_sql(SqliteStore::schema()).execute(&pool).await.unwrap();
     let expired = "WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 2500)
-                   INSERT INTO idem_records SELECT n, x'', NULL, 0, x'' FROM numbers";
+                   INSERT INTO idem_records (key, owner, expires_at, data) SELECT n, x'', 0, x'' FROM numbers";
     sqlx::raw_sql(expired).execute(&pool).await.unwrap();
 
     let rig = rig(SqliteStore::from_pool(pool.clone()));

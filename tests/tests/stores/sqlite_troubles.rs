@@ -139,7 +139,7 @@ fn sweeps_outlive_the_runtime_that_connected() {
     let file = SqliteFile::default();
     let store = Runtime::new().unwrap().block_on(SqliteStore::connect(&file.url)).unwrap();
     Runtime::new().unwrap().block_on(async {
-        let expired = "INSERT INTO idem_records VALUES ('expired', x'', NULL, 0, x'')";
+        let expired = "INSERT INTO idem_records (key, owner, expires_at, data) VALUES ('expired', x'', 0, x'')";
         raw_sql(expired).execute(store.pool()).await.unwrap();
         patient(store.clone()).send(&order("k")).await.assert_ran(201);
         let left = "SELECT count(*) FROM idem_records WHERE key = 'expired'";
@@ -149,18 +149,21 @@ fn sweeps_outlive_the_runtime_that_connected() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn the_releases_table_opens_under_a_held_lock_and_gains_an_index_of_its_leases() {
+async fn the_releases_table_is_upgraded_once_its_lock_is_free_and_gains_an_index_of_its_leases() {
     let file = SqliteFile::default();
     let pool = SqlitePool::connect(&format!("{}?mode=rwc", file.url)).await.unwrap();
     raw_sql(include_str!("../../fixtures/v1/sqlite.sql")).execute(&pool).await.unwrap();
     raw_sql("PRAGMA journal_mode = WAL").execute(&pool).await.unwrap();
 
     let writer = foreign_writer(&file).await;
-    let builder = Idempotency::builder(SqliteStore::connect(&file.url).await.unwrap());
+    let (store, closed) = tokio::join!(SqliteStore::connect(&file.url), async {
+        tokio::time::sleep(seconds(1)).await;
+        writer.close().await
+    });
+    closed.unwrap();
+    let builder = Idempotency::builder(store.unwrap());
     let rig =
         Rig::new(Door::Attribute, builder.store_timeout(seconds(60)).scope_by_authorization());
-    assert!(rig.send(&order("result").unverified()).await.is_replay());
-    writer.close().await.unwrap();
 
     // What a long transaction runs before it commits.
     let plan = "EXPLAIN QUERY PLAN UPDATE idem_records SET lease_ends_at = lease_ends_at + 1 WHERE lease_ends_at > 1";

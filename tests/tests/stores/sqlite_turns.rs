@@ -11,7 +11,7 @@ use idem_tests::{
     released::Release,
     rig::{Door, Probe, Rig, order},
     seconds,
-    stores::SqliteFile,
+    stores::{Fate, Faulty, SqliteFile},
 };
 use sqlx::{
     Connection, Sqlite, SqliteConnection,
@@ -34,6 +34,12 @@ fn transactions(store: SqliteStore, lease: Duration) -> (Router, Probe) {
     (routes.layer(Extension(idem)).layer(Extension(probe.clone())), probe)
 }
 
+async fn back_to_back(path: &str, app: Router) {
+    loop {
+        post(path).key(fastrand::u64(..).to_string()).send(&app).await;
+    }
+}
+
 /// An instance that runs transactions of 100 ms back to back, until it is dropped.
 struct Hog {
     probe: Probe,
@@ -44,12 +50,7 @@ impl Hog {
     async fn on(file: &SqliteFile) -> Self {
         let (app, probe) =
             transactions(SqliteStore::connect(&file.url).await.unwrap(), seconds(30));
-        let client = |app: Router| async move {
-            loop {
-                post("/100").key(fastrand::u64(..).to_string()).send(&app).await;
-            }
-        };
-        let clients = (0..8).map(|_| client(app.clone())).collect();
+        let clients = (0..8).map(|_| back_to_back("/100", app.clone())).collect();
         eventually("it has the lock", async || (probe.runs() > 0).then_some(())).await;
         Self { probe, _clients: clients }
     }
@@ -105,6 +106,36 @@ async fn back_to_back_transactions_cost_a_released_instance_no_lease() {
     eventually("the handler starts", async || has_run().then_some(())).await;
     let _hogs = [Hog::on(&file).await, Hog::on(&file).await];
     assert_no_lease_ends(&file, 12).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_impatient_client_gets_its_takeover_among_transactions() {
+    let file = SqliteFile::default();
+    let store = SqliteStore::connect(&file.url).await.unwrap();
+    let network = Faulty::new(store.clone());
+    let dead =
+        Rig::new(Door::Attribute, Idempotency::builder(network.clone()).lock_ttl(seconds(2)));
+    let _cut_off = dead.held(&order("k"), "").await;
+    network.all(Fate::Hang);
+
+    // Its own holders' renewals wait for the lock, so the store always seems to be in trouble.
+    let (rig, _) = instance(&file, seconds(2)).await;
+    let (app, _) = transactions(store, seconds(2));
+    for key in 0..4 {
+        rig.held(&order(&key.to_string()), "").await;
+    }
+    let _traffic = JoinSet::from_iter((0..4).map(|_| back_to_back("/600", app.clone())));
+    let mut tries = 0;
+    let reply = loop {
+        tries += 1;
+        assert!(tries < 80, "the takeover starves");
+        let pause = sleep(millis(300));
+        match tokio::time::timeout(millis(300), rig.send(&order("k"))).await {
+            Ok(reply) if reply.code().is_none() => break reply,
+            _ => pause.await,
+        }
+    };
+    assert_eq!((&reply.json()["takeover"], rig.probe.runs()), (&true.into(), 5));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -96,6 +96,25 @@ async fn a_job_dropped_at_any_point_loses_no_message_and_repeats_none(ledger: Le
     assert!(endings.contains(&false) && endings.contains(&true));
 }
 
+/// Such an error is returned before its transaction has been rolled back.
+async fn an_error_that_is_not_send_rolls_back_and_releases_the_key(ledger: Ledger) {
+    #[idempotent(job = "boxed", idem = idem, key = || 1, fingerprint = |amount| amount, operation = op)]
+    async fn boxed(
+        idem: &Idempotency,
+        ledger: &Ledger,
+        amount: u8,
+        then: Then,
+    ) -> Result<bool, Box<dyn std::error::Error>> {
+        insert(ledger, &op, then).await?;
+        Ok(op.is_takeover())
+    }
+    let idem = Idempotency::new(ledger.store());
+    assert!(boxed(&idem, &ledger, 1, Then::Fail).await.unwrap_err().is::<Failure>());
+    idem.drain().await;
+    assert!(!boxed(&idem, &ledger, 2, Then::Succeed).await.unwrap());
+    assert_eq!(ledger.count().await, 1);
+}
+
 async fn a_store_that_wraps_another_keeps_tx_working(ledger: Ledger) {
     let wrapped = || Faulty::new(AnyStore::new(Faulty::new(ledger.store())));
     consume(&Idempotency::new(wrapped()), &ledger, Some("m"), Then::Succeed).await.unwrap();
@@ -133,6 +152,7 @@ macro_rules! suites {
             idem_tests::each_test!($attributes super::Ledger::$suite().await =>
                 a_jobs_writes_commit_with_its_result_or_not_at_all,
                 a_job_dropped_at_any_point_loses_no_message_and_repeats_none,
+                an_error_that_is_not_send_rolls_back_and_releases_the_key,
                 a_store_that_wraps_another_keeps_tx_working,
             );
         }
