@@ -1,15 +1,13 @@
 //! The same tests pass with the feature `on` and without it.
-//!
-//! A downstream key is a digest of the request's fingerprint, so it shows any change in that.
 
 use axum::{
     Extension, Json, Router,
-    body::{Body, to_bytes},
+    body::Body,
     http::{Request, request::Parts},
     routing::post,
 };
 use idem_runtime::{
-    Error, Idempotency, IdempotencyLayer, MemoryStore, Operation, Principal, idempotent,
+    Error, Filter, Idempotency, IdempotencyLayer, MemoryStore, Principal, idempotent, store::Store,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -33,31 +31,36 @@ struct Order {
 }
 
 #[idempotent]
-async fn typed(operation: Operation, _: Json<Order>) -> String {
-    operation.downstream_key("")
-}
+async fn typed(_: Json<Order>) {}
 
 #[idempotent]
-async fn value(operation: Operation, _: Json<Value>) -> String {
-    operation.downstream_key("")
-}
+async fn value(_: Json<Value>) {}
 
 #[idempotent(fingerprint = |body| body)]
-async fn closure(operation: Operation, Json(body): Json<Value>) -> String {
-    operation.downstream_key("")
-}
+async fn closure(Json(body): Json<Value>) {}
 
 fn idem() -> Idempotency {
     Idempotency::new(MemoryStore::new())
 }
 
+/// The canonical digest in the request's record.
 async fn digest(door: &str, body: &str) -> String {
-    let (idem, parsed) = (idem(), serde_json::from_str::<Value>(body).unwrap());
+    let store = MemoryStore::new();
+    let idem = Idempotency::new(store.clone());
+    send(idem.clone(), door, body).await;
+    let listed = idem.list(Filter::new()).next_page().await.unwrap().unwrap().remove(0);
+    let data = store.get(&listed.storage_key).await.unwrap().unwrap().data;
+    // After the version, the state, six bytes of time and the exact digest.
+    data[40..72].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+async fn send(idem: Idempotency, door: &str, body: &str) {
+    let parsed = serde_json::from_str::<Value>(body).unwrap();
     if door == "job" {
-        let work = async |operation: Operation| Ok::<_, Error>(operation.downstream_key(""));
-        return idem.job("job").run("k", &parsed, work).await.unwrap().value;
+        idem.job("job").run("k", &parsed, async |_| Ok::<_, Error>(())).await.unwrap();
+        return;
     }
-    let plain = || post(async |operation: Operation, _: String| operation.downstream_key(""));
+    let plain = || post(async |_: String| ());
     let layer = || IdempotencyLayer::default_scope(idem.clone());
     let app = Router::new()
         .route("/typed", post(typed))
@@ -76,19 +79,18 @@ async fn digest(door: &str, body: &str) -> String {
         .body(Body::from(body.to_owned()));
     let response = app.oneshot(request.unwrap()).await.unwrap();
     assert_eq!(response.status(), 200, "{door}");
-    String::from_utf8(to_bytes(response.into_body(), 100).await.unwrap().into()).unwrap()
 }
 
 /// The values come from the first release, built without the features.
 #[tokio::test]
 async fn every_door_gives_the_released_digest() {
     let released = [
-        "5a6823cf-bc41-449b-ae02-f0d9d0d1cdd5",
-        "eba56e1f-7d03-423a-9aad-0b82e07f00c0",
-        "32470399-11dc-4624-924a-21d34684b51e",
-        "970fd92e-f2a5-42eb-822d-84304b49ede2",
-        "45fa144b-6f70-47dc-bf52-3b605c24cf03",
-        "cfe1c24e-95cc-4f3f-a351-779f73ca9fef",
+        "10d7f63ce79276dded4f9b490f960dc6d05de0459f7a5c463c04502742d5ba09",
+        "10d7f63ce79276dded4f9b490f960dc6d05de0459f7a5c463c04502742d5ba09",
+        "deebcd2ce867abd373edd69ee7bf266133ee7d180a841cef9bae61f174960bd5",
+        "b534a2bea534c733787d4d17c9b1888bb6cd17661960f622eba9793c86c0a5f1",
+        "deebcd2ce867abd373edd69ee7bf266133ee7d180a841cef9bae61f174960bd5",
+        "deebcd2ce867abd373edd69ee7bf266133ee7d180a841cef9bae61f174960bd5",
     ];
     for body in [NUMBERS, RESPELLED] {
         let mut digests = Vec::new();

@@ -2,7 +2,7 @@
 
 use axum::http::Method;
 use futures_util::future::join_all;
-use idem_runtime::{Builder, Error, Idempotency, RecordId, RunState, Scope, SpentCause};
+use idem_runtime::{Builder, Idempotency, RecordId, RunState, Scope};
 use idem_tests::{
     Reply,
     client::{Outgoing, serve},

@@ -1,8 +1,8 @@
-//! Golden vectors of format version 1. If one of these fails, every stored key would run again.
+//! Golden vectors of the digests, which all format versions share. If one of these fails, every stored key would run again.
 //!
 //! The values come from a separate implementation of `docs/formats.md`, not from this code.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use axum::{
     extract::ConnectInfo,
@@ -39,8 +39,8 @@ struct Stored {
 impl Stored {
     fn only(store: &ModelStore) -> Self {
         let [(key, data)] = &store.contents()[..] else { panic!("one record was expected") };
-        // After the version and six bytes of time.
-        let digests = &data[7..];
+        // After the version, the state and six bytes of time.
+        let digests = &data[8..];
         Self {
             key: key.clone(),
             fingerprint: [hex::encode(&digests[..32]), hex::encode(&digests[32..64])],
@@ -186,8 +186,10 @@ async fn a_job() {
 
 #[tokio::test]
 async fn a_downstream_key() {
-    let reply = Rig::with(vouching).send(&order("k").unverified()).await;
-    assert_eq!(reply.json()["charge"], "338094ab-1ef8-47cd-946d-465668f23b36");
+    // With this `ttl`, the key's epoch stays the same for decades.
+    let rig = Rig::with(|builder| vouching(builder).ttl(Duration::from_hours(36_500 * 24)));
+    let reply = rig.send(&order("k").unverified()).await;
+    assert_eq!(reply.json()["charge"], "0665557e-a0c2-4089-9ba9-167062b3b165");
 }
 
 #[tokio::test]
