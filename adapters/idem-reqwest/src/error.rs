@@ -31,6 +31,8 @@ pub enum ErrorKind {
     KeyMissing,
     /// The key is empty, too long or malformed.
     KeyInvalid,
+    /// The service saves this request until it has ended, and it is too large for that. It was not run.
+    TooLargeToSave,
     /// The key belongs to a different request.
     KeyReused,
     /// The request is still running.
@@ -88,6 +90,7 @@ impl ErrorKind {
         Some(match (code, status.as_u16()) {
             ("key_missing", 400 | 422) => Self::KeyMissing,
             ("key_invalid", 400) => Self::KeyInvalid,
+            ("too_large_to_save", 400 | 413) => Self::TooLargeToSave,
             ("key_reused", 400 | 422) => Self::KeyReused,
             ("in_progress" | "idempotency_key_in_use", 409) => Self::InProgress,
             ("replay_scope", 400 | 409) => Self::ReplayScope,

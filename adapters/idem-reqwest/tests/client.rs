@@ -312,6 +312,20 @@ async fn a_step_in_doubt_ends_the_call_and_its_key_is_to_be_kept() {
 }
 
 #[tokio::test]
+async fn a_request_that_is_too_large_to_save_is_not_sent_again() {
+    #[idempotent(scope = shared, resume)]
+    async fn upload(_text: String) {}
+
+    let builder = || Idempotency::builder(MemoryStore::new()).response_limit(1000);
+    for builder in [builder(), builder().ietf("/docs"), builder().stripe()] {
+        let app = Router::new().route("/orders", post(upload)).layer(Extension(builder.build()));
+        let request = place(serve(app).await).body("x".repeat(1001));
+        let (kind, attempts) = failure(request, |error| (error.kind(), error.attempts())).await;
+        assert_eq!((kind, attempts, kind.is_retryable()), (ErrorKind::TooLargeToSave, 1, false));
+    }
+}
+
+#[tokio::test]
 async fn no_retry_comes_before_retry_after() {
     let began = Instant::now();
     let date = httpdate::fmt_http_date(SystemTime::now() + seconds(2));
