@@ -11,7 +11,7 @@ use clap::{Parser, Subcommand};
 use idem_runtime::store::StorageKey;
 
 use crate::{
-    commands::{Doctor, Erase, Forget, Keys, List, Schema, Settle, Show},
+    commands::{Doctor, Erase, Forget, Keys, List, Resume, Schema, Settle, Show},
     connect::StoreOptions,
     failure::{Exit, Failure},
     output::complain,
@@ -23,6 +23,7 @@ Examples:
   idem list --state in-doubt
   idem show RECORD
   idem settle RECORD --step fax --not-done
+  idem resume RECORD
   idem erase --scope 42
 
 RECORD is the `record` field of a log line, or a whole storage key.
@@ -60,6 +61,7 @@ pub enum Command {
     List(List),
     Show(Show),
     Settle(Settle),
+    Resume(Resume),
     Forget(Forget),
     Erase(Erase),
     Keys(Keys),

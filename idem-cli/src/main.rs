@@ -35,6 +35,7 @@ async fn run(Arguments { store, json, log, command }: Arguments) -> Result<(), F
         Command::List(list) => list.run(&store, &output).await,
         Command::Show(show) => show.run(&store, &output).await,
         Command::Settle(settle) => settle.run(&store, &output).await,
+        Command::Resume(resume) => resume.run(&store, &output).await,
         Command::Forget(forget) => forget.run(&store, &output).await,
         Command::Erase(erase) => erase.run(&store, &output).await,
         Command::Keys(keys) => keys.run(&store, &output).await,

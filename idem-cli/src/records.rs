@@ -85,6 +85,8 @@ pub fn object(record: &RecordInfo) -> Value {
         "state": record.state.code(),
         "cause": record.cause.map(SpentCause::code),
         "runs": runs(record),
+        "attempts": record.attempts,
+        "next_attempt_in_seconds": record.next_attempt_in.map(|left| left.as_secs()),
         "route": record.route,
         "job": record.job,
         "status": record.status,

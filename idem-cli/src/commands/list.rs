@@ -17,6 +17,7 @@ use crate::{
 #[command(after_help = "\
 Examples:
   idem list --state in-doubt
+  idem list --state parked
   idem list --state unfinished --older-than 10m
   idem list --scope 42 --json")]
 pub struct List {

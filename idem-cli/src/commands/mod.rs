@@ -5,11 +5,12 @@ mod erase;
 mod forget;
 mod keys;
 mod list;
+mod resume;
 mod schema;
 mod settle;
 mod show;
 
 pub use self::{
-    doctor::Doctor, erase::Erase, forget::Forget, keys::Keys, list::List, schema::Schema,
-    settle::Settle, show::Show,
+    doctor::Doctor, erase::Erase, forget::Forget, keys::Keys, list::List, resume::Resume,
+    schema::Schema, settle::Settle, show::Show,
 };

@@ -2,6 +2,7 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{ArgGroup, Args};
 use http::{HeaderName, HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
+use idem_runtime::RunState;
 use serde_json::value::RawValue;
 
 use crate::{
@@ -72,10 +73,10 @@ impl Settle {
         let id = before.id();
         let (settled, line) = match outcome {
             Outcome::StepDone(step, json) => {
-                (idem.settle_step(&id, step, &json).await, "a retry goes on after the step")
+                (idem.settle_step(&id, step, &json).await, "the next run goes on after the step")
             }
             Outcome::StepNotDone(step) => {
-                (idem.settle_step_not_done(&id, step).await, "a retry runs the step")
+                (idem.settle_step_not_done(&id, step).await, "the next run does the step")
             }
             Outcome::Job(json) => (idem.settle_job(&id, &json).await, "a retry gets this result"),
             Outcome::Response(response) => {
@@ -87,7 +88,7 @@ impl Settle {
         // The change has gone through, whatever becomes of this read.
         let after = idem.lookup(&id).await.ok().flatten().unwrap_or(before);
         let line = match after.state {
-            idem_runtime::RunState::InDoubt => "another step is still in doubt",
+            RunState::InDoubt => "another step is still in doubt",
             _ => line,
         };
         Ok(output.outcome(&format!("settled: {line}"), records::object(&after))?)

@@ -13,12 +13,6 @@ use crate::{
     request::Request,
 };
 
-const AFTER_A_CRASH: [&str; 3] = [
-    "",
-    "A run crashed, so a further step may have run and left no trace here.",
-    "To ask its provider, get its key with --step NAME.",
-];
-
 /// Show one record: its state, how its last run ended, and its steps with their provider keys
 #[derive(Args)]
 #[command(mut_group("caller", |group| group.conflicts_with("record")))]
@@ -79,9 +73,7 @@ impl Show {
             return Ok(output.objects([object(&record, &unrecorded, shown)])?);
         }
         let steps = steps(&record, &unrecorded, shown);
-        let has_crashed = record.state.is_open() && record.cause == Some(SpentCause::Crashed);
-        let note = AFTER_A_CRASH.iter().filter(|_| has_crashed).map(|line| (*line).to_owned());
-        Ok(output.lines([facts(&record), steps, note.collect(), stored(shown)].concat())?)
+        Ok(output.lines([facts(&record), steps, warning(&record), stored(shown)].concat())?)
     }
 
     fn unrecorded(&self, record: &RecordInfo) -> Result<Vec<Unrecorded<'_>>, Failure> {
@@ -90,6 +82,7 @@ impl Show {
         for name in self.step.iter().filter(|name| !is_recorded(name)) {
             steps.extend(record.step_key(step_name(name)?).map(|key| Unrecorded { name, key }));
         }
+        steps.retain(|named| record.steps.iter().all(|step| step.key != named.key));
         Ok(steps)
     }
 }
@@ -143,6 +136,8 @@ fn facts(record: &RecordInfo) -> Vec<String> {
         ("runs", records::runs(record).map(|runs| runs.to_string())),
         ("last run", last_run.map(|cause| cause.code().to_owned())),
         ("status", record.status.map(|status| status.to_string())),
+        ("attempts", record.attempts.map(|attempts| format!("{attempts} by the resumer"))),
+        ("next attempt", record.next_attempt_in.map(|left| format!("in {}", records::span(left)))),
         ("age", Some(records::span(record.age))),
         ("expires in", expires_in),
         ("prefix", Some(record.storage_key.prefix().to_owned())),
@@ -164,6 +159,20 @@ fn steps(record: &RecordInfo, unrecorded: &[Unrecorded], contents: &Contents) ->
     }
     lines.extend(unrecorded.iter().map(|step| columns("unrecorded", &step.key, step.name)));
     lines
+}
+
+/// A record tells only how its last run ended.
+fn warning(record: &RecordInfo) -> Vec<String> {
+    let crash = match (record.state.is_open(), record.cause) {
+        (true, Some(SpentCause::Crashed)) => "The last run crashed, so",
+        (true, _) if record.runs > 1 => "If an earlier run crashed,",
+        _ => return Vec::new(),
+    };
+    vec![
+        String::new(),
+        format!("{crash} a further step may have run and left no trace here."),
+        "To ask its provider, get its key with --step NAME.".to_owned(),
+    ]
 }
 
 fn stored(contents: &Contents) -> Vec<String> {

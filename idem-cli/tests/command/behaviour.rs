@@ -19,7 +19,7 @@ async fn a_body_is_shown_only_on_request() {
     let office = Office::on(site.store().await);
     let reply = office.send("done", "").await;
     office.send("doubt", "a,fax-fails").await;
-    for (key, state, status) in [("done", "completed", Some(201)), ("doubt", "in-doubt", None)] {
+    for (key, state, status) in [("done", "completed", 201), ("doubt", "in-doubt", 502)] {
         let record = logged(&office.look(key).await);
         let listed = idem(&site.url, &["list", "--json", "--state", state]).await;
         let [object] = &listed.objects()[..] else { panic!("{listed:?}") };

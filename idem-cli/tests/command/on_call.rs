@@ -61,7 +61,7 @@ async fn a_timeout_and_a_decline_are_told_apart() {
             .assert_line("last run failed")
             .assert_line(&format!("status {status}"))
             .assert_line(&format!("unfinished {key} charge"));
-        assert_eq!((shown.has("never"), shown.has("further step")), (expiry, false));
+        assert_eq!((shown.has("never"), shown.has("The last run crashed")), (expiry, false));
     }
 }
 
@@ -85,7 +85,8 @@ async fn after_a_crash_the_key_of_any_step_can_be_had() {
     let show = r#"show --job sell --key 1007 --step charge --step order:1 --step ["ship",7]"#;
     let has_ended = async || Some(line(&site, show).await).filter(|it| !it.has("running"));
     let shown = eventually("the lease ends", has_ended).await;
-    shown.assert(0, "a further step may have run").assert(0, &ship);
+    shown.assert(0, "The last run crashed, so a further step may have run");
+    assert_eq!(shown.out.matches(&ship).count(), 1);
     shown.assert_line("last run crashed").assert_line(&format!("unrecorded {charge} charge"));
     assert_eq!(shown.out.matches("order:1").count(), 1);
     let steps = line(&site, &format!("{show} --json")).await.objects().remove(0)["steps"].take();

@@ -3,12 +3,13 @@
 
 use std::{env, fs, fs::File, process::Command};
 
-use idem_runtime::{Idempotency, store::AnyStore};
+use axum::{Extension, Router, http::StatusCode, routing};
+use idem_runtime::{Idempotency, Operation, idempotent, store::AnyStore};
 use idem_tests::{
-    Reply, eventually,
+    Reply, eventually, millis,
     node::Node,
     office::{Office, ROUTE, request},
-    seconds,
+    post, seconds,
     stores::Site,
 };
 use tempfile::TempDir;
@@ -22,6 +23,13 @@ const KEY: &str = "00112233445566778899aabbccddeeff00112233445566778899aabbccdde
 /// The service's process is this program again, started on the test `sqlite` with this variable.
 const SERVICE_ADDRESS: &str = "RUNBOOK_SERVICE_ADDRESS";
 
+/// Its step fails for as long as a client waits.
+#[idempotent(scope = shared, resume)]
+async fn ship(op: Operation) -> Result<String, StatusCode> {
+    let is_mended = op.is_unattended();
+    op.step("ship", async |step| is_mended.then(|| step.key()).ok_or(StatusCode::BAD_GATEWAY)).await
+}
+
 async fn be_the_service(address: &str) {
     tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();
     let store = AnyStore::connect(&env::var("IDEM_STORE").unwrap()).await.unwrap();
@@ -29,7 +37,10 @@ async fn be_the_service(address: &str) {
     let office = Office::new(builder.encryption(KEY.parse().unwrap(), []));
     let listener = TcpListener::bind(address).await.unwrap();
     println!("http://{address}");
-    axum::serve(listener, office.app()).await.unwrap();
+    let shipping = Router::new().route("/ship", routing::post(ship));
+    let app = office.app().merge(shipping.layer(Extension(office.idem.clone())));
+    tokio::spawn(office.idem.resumer().routes(app.clone()).give_up_after(millis(1)).run());
+    axum::serve(listener, app).await.unwrap();
 }
 
 struct Incident {
@@ -63,7 +74,7 @@ impl Incident {
     fn logged_record(&self, text: &str) -> String {
         let log = self.log();
         let line = log.lines().rfind(|line| line.contains(text)).expect(&log);
-        line.split(' ').find_map(|field| field.strip_prefix("record=")).unwrap().to_owned()
+        line.split_once("record=").unwrap().1[..64].to_owned()
     }
 
     async fn retry(&self, key: &str, acts: &str) -> Reply {
@@ -110,6 +121,36 @@ impl Incident {
         self.follow("idem list --state in-doubt", "").await.assert(0, "no records");
     }
 
+    async fn a_parked_operation(&self) {
+        let request = post("/ship").key("k");
+        request.send_to(self.service.address).await.assert_ran(502);
+        eventually("it is parked", async || self.log().contains("is parked").then_some(())).await;
+        let record = &self.logged_record("is parked");
+        self.follow("idem list --state parked", "").await.assert(0, record).assert(0, "/ship");
+        let shown = self.follow("idem show $RECORD", record).await;
+        shown.assert(0, "parked").assert(0, "502").assert(0, "0 by the resumer");
+
+        self.follow("idem resume $RECORD", record).await.assert(0, "was made due");
+        let has_ended = async || self.follow("idem show $RECORD", record).await.has("completed");
+        eventually("the resumer ends it", async || has_ended().await.then_some(())).await;
+        let replay = request.send_to(self.service.address).await;
+        assert!(replay.is_replay() && shown.has(replay.text()), "{replay:?} {shown:#?}");
+        self.follow("idem list --state parked", "").await.assert(0, "no records");
+        self.follow("idem resume $RECORD", record).await.assert(4, "already stored");
+    }
+
+    async fn an_unfinished_operation(&self) {
+        self.retry("8e03978e", "a,fail").await.assert_ran(502);
+        let shown = self.follow("idem show --scope", "").await;
+        let record = shown.assert(0, "unfinished").out.split_whitespace().nth(1).unwrap();
+        self.follow("idem list --state unfinished", "").await.assert(0, "no records");
+        self.follow("idem show $RECORD --step", record).await.assert(0, "unrecorded");
+        self.follow("idem resume $RECORD", record).await.assert(2, "saved");
+        let needed = self.follow("idem keys", "").await;
+        let counts = |line: &str| line.split_whitespace().skip(1).take(3).eq(["current", "6", "1"]);
+        assert!(needed.out.lines().any(counts), "{needed:#?}");
+    }
+
     async fn spent_keys(&self) {
         let spend = async |key, acts, cause| {
             self.retry(key, acts).await.assert_ran(201);
@@ -135,6 +176,8 @@ async fn follow_the_runbook(site: Site) {
     let mut incident = Incident::at(site);
     incident.steps_in_doubt().await;
     incident.spent_keys().await;
+    incident.a_parked_operation().await;
+    incident.an_unfinished_operation().await;
 }
 
 #[tokio::test]
