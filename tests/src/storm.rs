@@ -1,4 +1,4 @@
-//! Clients that retry against two processes, while faults hit those and their database at random.
+//! Clients call two processes, while faults hit those and their database at random.
 //!
 //! `IDEM_FAULTS` sets how many faults hit each run.
 
@@ -13,15 +13,24 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use idem_runtime::{Filter, Idempotency, RecordInfo, RunState, store::AnyStore};
 use sqlx::{Connection, PgConnection, SqliteConnection, raw_sql};
 use tokio::{
     task::block_in_place,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use crate::{
-    Reply, client::Outgoing, count_from_env, eventually, ledger::Ledger, millis, node::Node,
-    process::Signal, proxy::Proxy, seconds, servers::Postgres,
+    Reply,
+    client::Outgoing,
+    count_from_env, eventually,
+    ledger::Ledger,
+    millis,
+    node::Node,
+    process::{Process, Signal},
+    proxy::Proxy,
+    seconds,
+    servers::{Postgres, Redis},
 };
 
 const CLIENTS: usize = 8;
@@ -33,6 +42,7 @@ pub enum Fault {
     /// Every connection to the database closes.
     Cut,
     /// Another session locks the running records' rows or their table. On SQLite, the file.
+    /// Redis stands still.
     HeldLock,
     /// Every connection to the database goes silent, and new ones work.
     SilentLinks,
@@ -62,11 +72,17 @@ impl Fault {
 
 /// A database with an empty ledger.
 pub struct Target {
-    /// Reaches the database directly, past every fault.
+    /// Reaches the database directly, past every fault. Beside Redis, it is a SQLite file.
     pub ledger: Ledger,
     /// For the processes.
     pub url: String,
-    servers: Option<Servers>,
+    host: Host,
+}
+
+enum Host {
+    File,
+    Postgres(Box<Servers>),
+    Redis(Box<Redis>, Proxy),
 }
 
 struct Servers {
@@ -81,33 +97,69 @@ impl Target {
         let ledger = Ledger::sqlite().await;
         let Ledger::Sqlite(_, file) = &ledger else { unreachable!() };
         let url = file.url.clone();
-        Self { ledger, url, servers: None }
+        Self { ledger, url, host: Host::File }
     }
 
     pub async fn postgres() -> Self {
         let primary = Postgres::start(&["fsync=off", "max_connections=400"]);
         let (direct_url, proxy) = (primary.database(), Proxy::to(primary.port).await);
-        Self {
-            ledger: Ledger::postgres_at(&direct_url).await,
-            url: primary.through(proxy.address.port(), &direct_url),
-            servers: Some(Servers { standby: primary.start_standby(), primary, proxy, direct_url }),
-        }
+        let ledger = Ledger::postgres_at(&direct_url).await;
+        let url = primary.through(proxy.address.port(), &direct_url);
+        let servers = Servers { standby: primary.start_standby(), primary, proxy, direct_url };
+        Self { ledger, url, host: Host::Postgres(Box::new(servers)) }
+    }
+
+    pub async fn redis() -> Self {
+        let server = Box::new(Redis::start(""));
+        let proxy = Proxy::to(server.port).await;
+        let url = format!("redis://{}", proxy.address);
+        Self { ledger: Ledger::sqlite().await, url, host: Host::Redis(server, proxy) }
+    }
+
+    /// Reaches the processes' store directly.
+    pub async fn operator(&self) -> Idempotency {
+        let store = match &self.host {
+            Host::Redis(server, _) => AnyStore::connect(&server.url()).await.unwrap(),
+            _ => self.ledger.store(),
+        };
+        Idempotency::builder(store).store_timeout(seconds(30)).build()
+    }
+
+    /// Waits until every operation is completed or in doubt, and returns those in doubt.
+    pub async fn calm(&self) -> Vec<RecordInfo> {
+        let (idem, began) = (self.operator().await, Instant::now());
+        let in_doubt = eventually("only steps in doubt are open", async || {
+            sleep(millis(300)).await;
+            let (mut listing, mut open) = (idem.list(Filter::new()), Vec::new());
+            while let Some(page) = listing.next_page().await.unwrap() {
+                open.extend(page.into_iter().filter(|it| it.state != RunState::Completed));
+            }
+            let can_end = |it: &&RecordInfo| it.state.is_open() && it.state != RunState::Parked;
+            assert_eq!(open.iter().find(|it| !can_end(it)), None);
+            open.iter().all(|it| it.state == RunState::InDoubt).then_some(open)
+        })
+        .await;
+        println!("calm after {:.1?}, with {} in doubt", began.elapsed(), in_doubt.len());
+        in_doubt
     }
 
     fn can_suffer(&self, fault: Fault) -> bool {
-        self.servers.is_some() || matches!(fault, Fault::Kill | Fault::Freeze | Fault::HeldLock)
+        match self.host {
+            Host::File => matches!(fault, Fault::Kill | Fault::Freeze | Fault::HeldLock),
+            Host::Postgres(_) => true,
+            Host::Redis(..) => !matches!(fault, Fault::StalledCommits | Fault::Switchover),
+        }
     }
 
     async fn suffer(&self, fault: Fault, node: &mut Node, duration: Duration) {
-        match (fault, &self.servers) {
+        match (fault, &self.host) {
             (Fault::Kill, _) => block_in_place(|| node.restart()),
-            (Fault::Freeze, _) => {
-                node.process().signal(Signal::STOP);
-                sleep(duration).await;
-                node.process().signal(Signal::CONT);
-            }
-            (_, Some(servers)) => servers.suffer(fault, duration).await,
-            (_, None) => {
+            (Fault::Freeze, _) => freeze(node.process(), duration).await,
+            (_, Host::Postgres(servers)) => servers.suffer(fault, duration).await,
+            (Fault::Cut, Host::Redis(_, proxy)) => proxy.cut(),
+            (Fault::SilentLinks, Host::Redis(_, proxy)) => proxy.swallow(),
+            (_, Host::Redis(server, _)) => freeze(server.process(), duration).await,
+            (_, Host::File) => {
                 let mut other = SqliteConnection::connect(&self.url).await.unwrap();
                 eventually("the file is locked", async || {
                     raw_sql("BEGIN IMMEDIATE").execute(&mut other).await.ok()
@@ -118,6 +170,12 @@ impl Target {
             }
         }
     }
+}
+
+async fn freeze(process: &Process, duration: Duration) {
+    process.signal(Signal::STOP);
+    sleep(duration).await;
+    process.signal(Signal::CONT);
 }
 
 impl Servers {
@@ -170,6 +228,10 @@ pub fn is_success(reply: &Reply) -> bool {
     reply.status.is_success()
 }
 
+pub fn is_success_or_in_doubt(reply: &Reply) -> bool {
+    (reply.code().is_some() && reply.json()["cause"] == "step_in_doubt") || is_success(reply)
+}
+
 #[derive(Default)]
 struct Progress {
     started: AtomicI64,
@@ -179,10 +241,21 @@ struct Progress {
 impl Storm {
     /// Returns each operation's number and final reply.
     pub async fn rage(&self, target: &Target, mut nodes: [Node; 2]) -> Vec<(i64, Reply)> {
+        let replies = self.rage_among(target, &mut nodes, |_| true).await;
+        replies.into_iter().map(|(operation, reply)| (operation, reply.unwrap())).collect()
+    }
+
+    /// An operation for which `is_retried` is false is sent once, and so may have no final reply.
+    pub async fn rage_among(
+        &self,
+        target: &Target,
+        nodes: &mut [Node; 2],
+        is_retried: fn(i64) -> bool,
+    ) -> Vec<(i64, Option<Reply>)> {
         let progress = Arc::new(Progress::default());
         let addresses = nodes.each_ref().map(|node| node.address);
         let clients: Vec<_> = (0..CLIENTS)
-            .map(|_| tokio::spawn(self.client(addresses, Arc::clone(&progress))))
+            .map(|_| tokio::spawn(self.client(addresses, is_retried, Arc::clone(&progress))))
             .collect();
 
         let faults = self.faults.iter().copied().filter(|fault| target.can_suffer(*fault));
@@ -213,12 +286,13 @@ impl Storm {
         replies
     }
 
-    /// Makes one operation after another, each retried until its reply is final.
+    /// Makes one operation after another. One that is retried goes on until its reply is final.
     fn client(
         &self,
         nodes: [SocketAddr; 2],
+        is_retried: fn(i64) -> bool,
         progress: Arc<Progress>,
-    ) -> impl Future<Output = Vec<(i64, Reply)>> + use<> {
+    ) -> impl Future<Output = Vec<(i64, Option<Reply>)>> + use<> {
         let Self { request, is_final, lease, .. } = *self;
         async move {
             let mut replies = Vec::new();
@@ -230,7 +304,11 @@ impl Storm {
                     let sent = request(operation).try_send_to(nodes[fastrand::usize(..2)]);
                     timeout(patience, sent).await.ok()?.ok().filter(is_final)
                 };
-                replies.push((operation, eventually("the operation ends", attempt).await));
+                let reply = match is_retried(operation) {
+                    true => Some(eventually("the operation ends", attempt).await),
+                    false => attempt().await,
+                };
+                replies.push((operation, reply));
             }
             replies
         }

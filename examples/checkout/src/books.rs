@@ -7,13 +7,14 @@ use sqlx::{Pool, Postgres, Result, Sqlite, query, query_as, raw_sql};
 /// Nothing here is unique, so only idem stands between a retry and a second row.
 const TABLES: &str = "
     CREATE TABLE IF NOT EXISTS orders (id TEXT NOT NULL, item TEXT NOT NULL);
-    CREATE TABLE IF NOT EXISTS payments (order_id TEXT NOT NULL, charge TEXT NOT NULL)";
+    CREATE TABLE IF NOT EXISTS outcomes (order_id TEXT NOT NULL, outcome TEXT NOT NULL)";
 
 #[derive(Serialize)]
 pub struct Order {
     id: String,
     item: String,
-    paid_by: Option<String>,
+    /// `None` while it is pending.
+    outcome: Option<String>,
 }
 
 pub trait Books: TxDatabase {
@@ -25,13 +26,13 @@ pub trait Books: TxDatabase {
         item: &str,
     ) -> impl Future<Output = Result<()>> + Send;
 
-    fn insert_payment(
+    fn insert_outcome(
         db: &mut Self::Connection,
         order: &str,
-        charge: &str,
+        outcome: &str,
     ) -> impl Future<Output = Result<()>> + Send;
 
-    /// An order with two payments would appear twice.
+    /// An order with two outcomes would appear twice.
     fn orders(pool: &Pool<Self>) -> impl Future<Output = Result<Vec<Order>>> + Send;
 }
 
@@ -47,15 +48,15 @@ macro_rules! books_in {
                 insert.bind(order).bind(item).execute(db).await.map(drop)
             }
 
-            async fn insert_payment(db: &mut Self::Connection, order: &str, charge: &str) -> Result<()> {
-                let insert = query("INSERT INTO payments VALUES ($1, $2)");
-                insert.bind(order).bind(charge).execute(db).await.map(drop)
+            async fn insert_outcome(db: &mut Self::Connection, order: &str, outcome: &str) -> Result<()> {
+                let insert = query("INSERT INTO outcomes VALUES ($1, $2)");
+                insert.bind(order).bind(outcome).execute(db).await.map(drop)
             }
 
             async fn orders(pool: &Pool<Self>) -> Result<Vec<Order>> {
-                let sql = "SELECT id, item, charge FROM orders LEFT JOIN payments ON order_id = id";
+                let sql = "SELECT id, item, outcome FROM orders LEFT JOIN outcomes ON order_id = id";
                 let rows = query_as(sql).fetch_all(pool).await?;
-                Ok(rows.into_iter().map(|(id, item, paid_by)| Order { id, item, paid_by }).collect())
+                Ok(rows.into_iter().map(|(id, item, outcome)| Order { id, item, outcome }).collect())
             }
         }
     )*};

@@ -1,17 +1,21 @@
-//! A checkout that writes an order, charges a card, sends a fax and notes the payment. Kill it at
-//! any moment: a retry goes on from the last step that finished. The handler is in `shop.rs`.
+//! A checkout that writes an order, charges a card, ships or refunds, and mails the customer. Kill
+//! it at any moment: once it runs again, the order ends by itself. The handler is in `shop.rs`.
 //!
 //! | Variable | Default | |
 //! |---|---|---|
 //! | `IDEM_STORE` | `sqlite://checkout.db` | the shop's database, SQLite or Postgres |
 //! | `PORT` | 3000 | |
 //! | `LEASE_MS` | 2000 | how long a crashed run keeps its key |
-//! | `PROVIDER_URL` | its own, at `/provider` | the payment provider |
-//! | `PROVIDER_FILE` | `provider.db` | where its own provider keeps its charges |
+//! | `TOKEN_SECRET` | `demo` | signs the users' tokens |
+//! | `PROVIDER_URL` | its own, at `/provider` | the bank, the warehouse and the mailer |
+//! | `PROVIDER_FILE` | `provider.db` | where its own provider keeps its log |
 
 mod books;
+mod failure;
+mod partners;
 mod provider;
 mod shop;
+mod token;
 mod user;
 
 use std::{env, time::Duration};
@@ -19,6 +23,8 @@ use std::{env, time::Duration};
 use axum::{BoxError, Extension};
 use idem_runtime::{Idempotency, PostgresStore, SqliteStore};
 use tokio::net::TcpListener;
+
+use self::{partners::Partners, shop::Shop, token::Signer, user::Accounts};
 
 fn setting(name: &str, default: &str) -> String {
     env::var(name).unwrap_or(default.to_owned())
@@ -28,29 +34,45 @@ fn setting(name: &str, default: &str) -> String {
 async fn main() -> Result<(), BoxError> {
     let listener = TcpListener::bind(format!("127.0.0.1:{}", setting("PORT", "3000"))).await?;
     let here = format!("http://{}", listener.local_addr()?);
-    let provider = provider::Client::new(setting("PROVIDER_URL", &format!("{here}/provider")));
+    let signer = Signer::new(&setting("TOKEN_SECRET", "demo"));
+    let token = signer.sign(1, Duration::from_secs(3600));
+    let partners = Partners::new(setting("PROVIDER_URL", &format!("{here}/provider")));
+    let shop = Shop { accounts: Accounts { signer }, partners };
 
     let url = setting("IDEM_STORE", "sqlite://checkout.db");
     let (builder, shop) = if url.starts_with("sqlite:") {
         let store = SqliteStore::connect(&url).await?;
-        (Idempotency::builder(store.clone()), shop::routes(store.pool(), provider).await?)
+        (Idempotency::builder(store.clone()), shop::routes(store.pool(), shop).await?)
     } else {
         let store = PostgresStore::connect(&url).await?;
-        (Idempotency::builder(store.clone()), shop::routes(store.pool(), provider).await?)
+        (Idempotency::builder(store.clone()), shop::routes(store.pool(), shop).await?)
     };
     let lease = Duration::from_millis(setting("LEASE_MS", "2000").parse()?);
     let idem = builder.lock_ttl(lease).store_timeout(lease * 5).max_run(lease * 10).build();
+    let shop = shop.layer(Extension(idem.clone()));
     let provider = provider::routes(&setting("PROVIDER_FILE", "provider.db")).await?;
-    let app = shop.layer(Extension(idem)).nest("/provider", provider);
 
+    explain(&here, &token);
+    let resumer = idem.resumer().routes(shop.clone()).on_parked(async |record| {
+        println!("An order waits for a person: idem show {}", record.storage_key);
+    });
+    tokio::spawn(resumer.run());
+    Ok(axum::serve(listener, shop.nest("/provider", provider)).await?)
+}
+
+fn explain(here: &str, token: &str) {
     let buy = format!(
-        r#"curl -i {here}/checkout -H 'Authorization: Bearer demo' -H 'Idempotency-Key: cart-1' --json '{{"item":"book","amount":1200}}'"#
+        r#"curl -i {here}/checkout -H 'Authorization: Bearer {token}' -H 'Idempotency-Key: cart-1' --json '{{"item":"book","amount":1200}}'"#
     );
-    println!("Crash the shop just after the card is charged:\n  {buy} -H 'Crash-After: charge'");
-    println!("Start it again, and retry as often as you like:\n  {buy}");
     println!(
-        "There is one order, one charge and one fax:\n  curl {here}/orders {here}/provider/log"
+        "\
+Crash the shop just after the card is charged:
+  {buy} -H 'Crash-After: charge'
+Start it again, and send nothing. In a few seconds there is one order, charge, parcel and mail:
+  curl {here}/orders {here}/provider/log
+A retry gets the receipt, if one ever comes:
+  {buy}
+With other keys, try an amount over 100000, which is declined, and a \"unicorn\", which is refunded.
+`Crash-After` also takes order, ship, refund and mail. After mail, a person must settle the step."
     );
-    println!("With other keys, try `Crash-After: order` and `fax`, and an amount over 100000.");
-    Ok(axum::serve(listener, app).await?)
 }

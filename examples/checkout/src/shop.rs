@@ -1,21 +1,27 @@
 //! The checkout.
 
 use axum::{
-    BoxError, Json, Router,
-    extract::State,
+    Json, Router,
+    extract::{FromRef, State},
     http::{HeaderMap, StatusCode},
-    response::{IntoResponse, Response},
     routing::{get, post},
 };
-use idem_runtime::{Operation, Treat, Tx, idempotent};
+use idem_runtime::{Operation, Step, Treat, Tx, idempotent};
 use serde::{Deserialize, Serialize};
 use sqlx::Pool;
 
 use crate::{
     books::{Books, Order},
-    provider::{self, Payment},
-    user::User,
+    failure::Failure,
+    partners::{Partners, Payment},
+    user::{Accounts, User},
 };
+
+#[derive(Clone, FromRef)]
+pub struct Shop {
+    pub accounts: Accounts,
+    pub partners: Partners,
+}
 
 #[derive(Deserialize)]
 struct Cart {
@@ -26,26 +32,27 @@ struct Cart {
 #[derive(Serialize)]
 struct Receipt {
     order: String,
-    charge: String,
+    outcome: &'static str,
 }
 
-#[idempotent(required, scope = |user| user.name)]
+// No header is saved, so a resume has no `Crash-After`.
+#[idempotent(scope = |user| user.id, resume(extract(headers)))]
 async fn checkout<DB: Books>(
     user: User,
-    State(provider): State<provider::Client>,
+    State(partners): State<Partners>,
     op: Operation,
     mut tx: Tx<DB>,
     headers: HeaderMap,
     Json(cart): Json<Cart>,
-) -> Result<Response, Failure> {
+) -> Result<(StatusCode, Treat, Json<Receipt>), Failure> {
     let crash_after = |effect: &str| {
         if headers.get("crash-after").is_some_and(|asked| asked == effect) {
-            eprintln!("Crashing after the {effect}.");
+            eprintln!("Crashing after `{effect}`.");
             std::process::exit(1);
         }
     };
 
-    // The id is random, so it is made in a step: every retry then charges for the same order.
+    // The id is random, so it is made in a step: every run then charges for the same order.
     let new_order = async |db: &mut DB::Connection| {
         let order = format!("order_{:016x}", rand::random::<u64>());
         DB::insert_order(db, &order, &cart.item).await.map(|()| order)
@@ -53,48 +60,50 @@ async fn checkout<DB: Books>(
     let order = tx.step("order", new_order).await?;
     crash_after("order");
 
-    let charge = async |step: idem_runtime::Step| {
-        provider.charge(&order, cart.amount, step.key()).await.inspect(|_| crash_after("charge"))
+    let charge = async |step: Step| {
+        partners.charge(&order, cart.amount, &step.key()).await.inspect(|_| crash_after("charge"))
     };
-    let Payment::Charged(charge) = op.step("charge", charge).await? else {
-        return Ok((StatusCode::PAYMENT_REQUIRED, Treat::AsResult, "declined\n").into_response());
+    let ship = async |step: Step| {
+        partners.ship(&order, &cart.item, &step.key()).await.inspect(|()| crash_after("ship"))
+    };
+    let refund = async |step: Step| {
+        partners.refund(&order, cart.amount, &step.key()).await.inspect(|()| crash_after("refund"))
+    };
+    let (status, outcome) = if let Payment::Declined = op.step("charge", charge).await? {
+        (StatusCode::PAYMENT_REQUIRED, "declined")
+    } else if op.try_step("ship", ship).await.is_ok() {
+        (StatusCode::OK, "shipped")
+    } else {
+        // `try_step` has recorded the failure, so no later run ships what this one refunds.
+        op.step("refund", refund).await?;
+        (StatusCode::GONE, "refunded")
     };
 
-    // The warehouse takes no key, and would ship twice.
-    let fax = async |_| provider.fax(&order).await.inspect(|()| crash_after("fax"));
-    op.step_at_most_once("fax", fax).await?;
+    // The customer may have seen only an error, so a mail says how the order ended.
+    let mail = async |step: Step| {
+        let sent = partners.mail(&order, format!("{}: {outcome}", user.email)).await;
+        if sent.as_ref().is_err_and(reqwest::Error::is_connect) {
+            step.not_done();
+        }
+        sent.inspect(|()| crash_after("mail"))
+    };
+    op.step_at_most_once("mail", mail).await?;
 
-    // This commits together with the response.
-    DB::insert_payment(tx.connection().await?, &order, &charge).await?;
-    Ok(Json(Receipt { order, charge }).into_response())
+    // This commits together with the response, which `AsResult` stores whatever its status.
+    DB::insert_outcome(tx.connection().await?, &order, outcome).await?;
+    if op.is_unattended() {
+        println!("Finished {order} with no retry: {outcome}.");
+    }
+    Ok((status, Treat::AsResult, Json(Receipt { order, outcome })))
 }
 
 async fn orders<DB: Books>(State(pool): State<Pool<DB>>) -> Result<Json<Vec<Order>>, Failure> {
     Ok(Json(DB::orders(&pool).await?))
 }
 
-pub async fn routes<DB: Books>(
-    pool: &Pool<DB>,
-    provider: provider::Client,
-) -> sqlx::Result<Router> {
+pub async fn routes<DB: Books>(pool: &Pool<DB>, shop: Shop) -> sqlx::Result<Router> {
     DB::create_tables(pool).await?;
     Ok(Router::new()
-        .route("/checkout", post(checkout::<DB>).with_state(provider))
+        .route("/checkout", post(checkout::<DB>).with_state(shop))
         .route("/orders", get(orders::<DB>).with_state(pool.clone())))
-}
-
-/// Something that the client's retry may overcome.
-pub struct Failure(BoxError);
-
-impl<E: Into<BoxError>> From<E> for Failure {
-    fn from(error: E) -> Self {
-        Self(error.into())
-    }
-}
-
-impl IntoResponse for Failure {
-    fn into_response(self) -> Response {
-        eprintln!("{}", self.0);
-        (StatusCode::INTERNAL_SERVER_ERROR, "retry with the same key\n").into_response()
-    }
 }

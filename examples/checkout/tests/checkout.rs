@@ -1,20 +1,29 @@
 //! The example does what it prints, and its books balance after a storm of faults.
 
+#[path = "../src/token.rs"]
+#[allow(dead_code)]
+mod token;
+
 use std::{collections::HashMap, net::SocketAddr, process::Command, time::Duration};
 
 use axum::http::Method;
+use idem_runtime::{Idempotency, RecordId, RunState, Scope};
 use idem_tests::{
     Reply,
     client::Outgoing,
     eventually, millis,
     node::Node,
-    post,
+    post, seconds,
     stores::SqliteFile,
-    storm::{Fault, Storm, Target, is_success},
+    storm::{Fault, Storm, Target, is_success_or_in_doubt},
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use tempfile::TempDir;
 use tokio::task::block_in_place;
+
+use self::token::Signer;
+
+const STORM_LEASE: Duration = millis(200);
 
 fn start(store: &str, lease: Duration, folder: &TempDir, provider: Option<&Node>) -> Node {
     let command = |address: SocketAddr| {
@@ -23,6 +32,7 @@ fn start(store: &str, lease: Duration, folder: &TempDir, provider: Option<&Node>
             .env("IDEM_STORE", store)
             .env("PORT", address.port().to_string())
             .env("LEASE_MS", lease.as_millis().to_string())
+            .env("TOKEN_SECRET", "test")
             .env("PROVIDER_FILE", folder.path().join(address.port().to_string()))
             .envs(provider.map(|it| ("PROVIDER_URL", format!("http://{}/provider", it.address))));
         command
@@ -30,27 +40,74 @@ fn start(store: &str, lease: Duration, folder: &TempDir, provider: Option<&Node>
     block_in_place(|| Node::start(command))
 }
 
-fn buy(item: &str, amount: u32) -> Outgoing {
-    post("/checkout").key(item).json(format!(r#"{{"item":"{item}","amount":{amount}}}"#))
+/// Its number says who buys, and how the order must end.
+#[derive(Clone, Copy)]
+struct Purchase(i64);
+
+impl Purchase {
+    fn user(self) -> u64 {
+        self.0 as u64 % 100 + 1
+    }
+
+    fn outcome(self) -> (u16, &'static str) {
+        [(200, "shipped"), (410, "refunded"), (402, "declined")][self.0 as usize % 3]
+    }
+
+    fn item(self) -> String {
+        format!("{}-{}", if self.outcome().1 == "refunded" { "unicorn" } else { "book" }, self.0)
+    }
+
+    fn request(self, token_lifetime: Duration) -> Outgoing {
+        let amount = if self.outcome().1 == "declined" { 100_001 } else { 1200 };
+        let token = Signer::new("test").sign(self.user(), token_lifetime);
+        let request = post("/checkout").header("authorization", format!("Bearer {token}"));
+        request.key(self.item()).json(format!(r#"{{"item":"{}","amount":{amount}}}"#, self.item()))
+    }
+
+    fn id(self) -> RecordId {
+        RecordId::route(Scope::new(self.user()), Method::POST, "/checkout", self.item())
+    }
+
+    /// An order whose mail is in doubt is still pending, and has had every effect before that.
+    #[track_caller]
+    fn assert_trail(self, trail: &Trail, is_in_doubt: bool) {
+        let outcome = self.outcome().1;
+        let effects = match outcome {
+            "shipped" => &["charge", "ship"][..],
+            "refunded" => &["charge", "sold-out", "refund"],
+            _ => &["decline"],
+        };
+        let mail = format!("user{}@example.com: {outcome}", self.user());
+        assert!(trail.orders.len() == 1 && trail.effects == effects, "{trail:?}");
+        assert!(trail.mails == [mail] || (is_in_doubt && trail.mails.is_empty()), "{trail:?}");
+        assert_eq!(trail.outcomes, Vec::from_iter((!is_in_doubt).then_some(outcome)), "{trail:?}");
+    }
+
+    #[track_caller]
+    fn assert_receipt(self, trail: &Trail, reply: &Reply) {
+        let (status, outcome) = self.outcome();
+        let receipt = serde_json::json!({ "order": trail.orders[0], "outcome": outcome });
+        assert_eq!((reply.status.as_u16(), reply.json()), (status, receipt));
+    }
 }
 
 /// All that has happened for one item.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default)]
 struct Trail {
     orders: Vec<String>,
-    charges: Vec<String>,
-    payments: Vec<String>,
-    faxes: usize,
+    outcomes: Vec<String>,
+    effects: Vec<String>,
+    mails: Vec<String>,
 }
 
 impl Trail {
-    /// By item. It fails on a charge or a fax without an order.
-    async fn all(node: &Node) -> HashMap<String, Self> {
+    /// By item. It fails on an effect without an order.
+    async fn all(shop: &Node, provider: &Node) -> HashMap<String, Self> {
         #[derive(Deserialize)]
         struct Order {
             id: String,
             item: String,
-            paid_by: Option<String>,
+            outcome: Option<String>,
         }
         async fn read<T: DeserializeOwned>(node: &Node, path: &str) -> Vec<T> {
             let get = async || Some(post(path).method(Method::GET).send_to(node.address).await);
@@ -59,83 +116,98 @@ impl Trail {
             serde_json::from_slice(&reply.await.body).unwrap()
         }
         let (mut trails, mut items) = (HashMap::<_, Self>::new(), HashMap::new());
-        for Order { id, item, paid_by } in read(node, "/orders").await {
+        for Order { id, item, outcome } in read(shop, "/orders").await {
             let trail = trails.entry(item.clone()).or_default();
             trail.orders.push(id.clone());
-            trail.payments.extend(paid_by);
+            trail.outcomes.extend(outcome);
             items.insert(id, item);
         }
-        for (effect, order) in read::<(String, String)>(node, "/provider/log").await {
+        for [order, effect, detail] in read::<[String; 3]>(provider, "/provider/log").await {
             let item = items.get(&order).unwrap_or_else(|| panic!("{effect} lacks its order"));
             match (trails.get_mut(item).unwrap(), &*effect) {
-                (trail, "fax") => trail.faxes += 1,
-                (trail, _) => trail.charges.push(effect),
+                (trail, "mail") => trail.mails.push(detail),
+                (trail, _) => trail.effects.push(effect),
             }
         }
         trails
     }
-
-    /// A receipt has one of each. An operation whose fax is in doubt has no payment yet.
-    #[track_caller]
-    fn assert_matches(&self, reply: &Reply) {
-        if reply.status != 200 {
-            reply.assert_spent("step_in_doubt", None);
-            let counts = [&self.orders, &self.charges, &self.payments].map(Vec::len);
-            return assert!(counts == [1, 1, 0] && self.faxes <= 1, "{self:?}");
-        }
-        let [orders, charges] =
-            ["order", "charge"].map(|name| vec![reply.json()[name].as_str().unwrap().to_owned()]);
-        assert_eq!(*self, Self { orders, payments: charges.clone(), charges, faxes: 1 });
-    }
-}
-
-fn is_final(reply: &Reply) -> bool {
-    reply.code().as_deref() == Some("not_replayable") || is_success(reply)
 }
 
 async fn each_crash_that_it_suggests_is_survived(store: &str) {
     let folder = TempDir::new().unwrap();
     let mut node = start(store, millis(1000), &folder, None);
-    for (effect, status) in [("order", 200), ("charge", 200), ("fax", 409)] {
-        let request = buy(effect, 1200);
+    let idem = Idempotency::connect(store).await.unwrap();
+    let crashes =
+        [(0, "order"), (3, "charge"), (2, "charge"), (6, "ship"), (1, "refund"), (9, "mail")];
+    for (number, effect) in crashes {
+        let (purchase, request) = (Purchase(number), Purchase(number).request(seconds(600)));
         request.clone().header("crash-after", effect).try_send_to(node.address).await.unwrap_err();
         block_in_place(|| node.restart());
-        let retry = async || Some(request.send_to(node.address).await).filter(is_final);
-        let reply = eventually("the retry ends", retry).await;
-        assert_eq!(reply.status, status);
-        assert_eq!(request.send_to(node.address).await.body, reply.body);
-        Trail::all(&node).await[effect].assert_matches(&reply);
-    }
-    let declined = buy("yacht", 100_001).send_to(node.address).await;
-    buy("yacht", 100_001).send_to(node.address).await.assert_replays(declined.assert_ran(402));
+        let end = if effect == "mail" { RunState::InDoubt } else { RunState::Completed };
+        let look = async || idem.lookup(&purchase.id()).await.unwrap().filter(|it| it.state == end);
+        eventually("it ends with no retry", look).await;
 
-    let charge = |amount| post(&format!("/provider/charges/o/{amount}")).key("k");
-    let first = charge(5).send_to(node.address).await;
-    assert_eq!(charge(5).send_to(node.address).await.body, first.assert_ran(200).body);
-    charge(6).send_to(node.address).await.assert_ran(400);
+        let retry = request.send_to(node.address).await;
+        let trail = &Trail::all(&node, &node).await[&purchase.item()];
+        purchase.assert_trail(trail, effect == "mail");
+        if effect == "mail" {
+            retry.assert_spent("step_in_doubt", None);
+        } else {
+            assert!(retry.is_replay());
+            purchase.assert_receipt(trail, &retry);
+        }
+    }
+
+    let forged = format!("Bearer {}", Signer::new("other").sign(1, seconds(600)));
+    let expired = Purchase(0).request(Duration::ZERO);
+    for request in [expired.clone(), expired.header("authorization", forged)] {
+        assert_eq!(request.send_to(node.address).await.status, 401);
+    }
+    for (amount, status) in [("5", 200), ("5", 200), ("6", 400)] {
+        let charge = post("/provider/charge/o").key("k").body("text/plain", amount);
+        charge.send_to(node.address).await.assert_ran(status);
+    }
 }
 
 async fn the_books_balance_after_a_storm(target: Target) {
-    let (folder, lease) = (TempDir::new().unwrap(), millis(200));
-    // No fault hits this one, which serves as the provider.
-    let provider = start(&target.url, lease, &folder, None);
-    let nodes = [(); 2].map(|()| start(&target.url, lease, &folder, Some(&provider)));
-    let request = |number: i64| buy(&number.to_string(), 1200);
+    let (folder, own_file, lease) = (TempDir::new().unwrap(), SqliteFile::default(), STORM_LEASE);
+    // It serves only as the provider, and no fault hits it.
+    let provider = start(&own_file.url, lease, &folder, None);
+    let mut nodes = [(); 2].map(|()| start(&target.url, lease, &folder, Some(&provider)));
+    // A token has expired before any resume can begin.
+    let request = |number| Purchase(number).request(STORM_LEASE);
+    let is_final = |reply: &Reply| {
+        is_success_or_in_doubt(reply) || [402, 410].contains(&reply.status.as_u16())
+    };
     let storm = Storm { faults: Fault::ALL, count: 36, lease, request, is_final };
-    let mut replies = storm.rage(&target, nodes).await;
+    // Most clients never retry. The others race with the resumers.
+    let replies = storm.rage_among(&target, &mut nodes, |number| number % 4 == 0).await;
+    let in_doubt = target.calm().await.len();
 
-    // A process that was only frozen inside the fax may have recorded it since.
-    for (number, reply) in replies.iter_mut().filter(|(_, reply)| reply.status != 200) {
-        let retry =
-            async || Some(request(*number).send_to(provider.address).await).filter(is_final);
-        *reply = eventually("the retry ends", retry).await;
+    // Its old connections may have gone silent.
+    block_in_place(|| nodes[0].restart());
+    let (mut trails, idem) = (Trail::all(&nodes[0], &provider).await, target.operator().await);
+    let (orders, mut unanswered) = (trails.len(), 0);
+    for (number, reply) in replies {
+        let purchase = Purchase(number);
+        let state = idem.lookup(&purchase.id()).await.unwrap().map(|record| record.state);
+        let Some(trail) = trails.remove(&purchase.item()) else {
+            assert!(
+                reply.is_none() && state.is_none(),
+                "{number} has no order: {state:?} {reply:?}"
+            );
+            continue;
+        };
+        purchase.assert_trail(&trail, state == Some(RunState::InDoubt));
+        match reply {
+            // A process that was only frozen inside the mail may have recorded it since.
+            Some(reply) if reply.code().is_some() => reply.assert_spent("step_in_doubt", None),
+            Some(reply) => purchase.assert_receipt(&trail, &reply),
+            None => unanswered += 1,
+        }
     }
-    let trails = Trail::all(&provider).await;
-    assert_eq!(trails.len(), replies.len());
-    replies.iter().for_each(|(number, reply)| trails[&number.to_string()].assert_matches(reply));
-    let in_doubt = replies.iter().filter(|(_, reply)| reply.status != 200).count();
-    println!("{} receipts, {in_doubt} faxes in doubt", replies.len() - in_doubt);
-    assert!(in_doubt < replies.len() / 2);
+    println!("{orders} orders, of which {unanswered} had no answer");
+    assert!(trails.is_empty() && unanswered > 0 && in_doubt < orders / 2);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -151,7 +223,7 @@ async fn on_postgres() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "takes minutes"]
+#[ignore = "takes a minute"]
 async fn crashes_on_sqlite() {
     the_books_balance_after_a_storm(Target::sqlite().await).await;
 }

@@ -1,0 +1,23 @@
+//! Something that a later run may overcome.
+
+use axum::{
+    BoxError,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+
+pub struct Failure(BoxError);
+
+impl<E: Into<BoxError>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        eprintln!("{}", self.0);
+        let advice = "the order may still go through: retry with the same key to find out\n";
+        (StatusCode::INTERNAL_SERVER_ERROR, advice).into_response()
+    }
+}
