@@ -1,10 +1,13 @@
 //! Runs the benchmarks that its arguments name, or all of them. `docs/performance.md` has the method.
 
+mod backlog;
 mod distance;
+mod doomed;
 mod in_process;
 mod load;
 mod on_servers;
 mod records;
+mod recovery;
 mod service;
 mod sizes;
 mod steps;
@@ -22,7 +25,7 @@ use tokio::runtime::{Builder, Runtime};
 use self::distance::Distance::{Far, Near};
 
 /// The records come first, while the allocator has nothing to reuse.
-const BENCHMARKS: [(&str, fn()); 12] = [
+const BENCHMARKS: [(&str, fn()); 16] = [
     ("records", || one_thread().block_on(records::million())),
     ("memory", in_process::small_requests),
     ("bodies", || one_thread().block_on(in_process::large_bodies())),
@@ -33,11 +36,16 @@ const BENCHMARKS: [(&str, fn()); 12] = [
     ("tx-far", || every_core().block_on(transactions::one_insert(Far))),
     ("steps", || every_core().block_on(steps::three_empty(Near))),
     ("steps-far", || every_core().block_on(steps::three_empty(Far))),
+    ("recovery", || every_core().block_on(recovery::after_a_kill())),
+    ("backlog", || every_core().block_on(backlog::on_postgres())),
+    ("backlog-redis", || every_core().block_on(backlog::on_redis())),
+    ("backlog-sqlite", || every_core().block_on(backlog::on_sqlite())),
     ("postgres", || every_core().block_on(on_servers::postgres())),
     ("sizes", || every_core().block_on(sizes::on_each_store())),
 ];
 
 fn main() {
+    doomed::take_over_if_asked();
     let wanted: Vec<String> = std::env::args().skip(1).collect();
     let names = BENCHMARKS.map(|(name, _)| name);
     assert!(wanted.iter().all(|name| names.contains(&name.as_str())), "choose among {names:?}");

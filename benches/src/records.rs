@@ -14,7 +14,7 @@ const RECORDS: u64 = 1_000_000;
 const TTL: Duration = Duration::from_secs(20);
 
 /// The allocator's own overhead is part of it.
-fn resident_bytes() -> f64 {
+pub fn resident_bytes() -> f64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let kibibytes = status.lines().find_map(|line| {
         line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok()
