@@ -1,12 +1,22 @@
 //! Records in each layout that has been written. The files in `fixtures` never change.
 //!
-//! Those in `named` and `encrypted` come from a separate implementation of `docs/formats.md`.
+//! Those in `named`, `encrypted` and `v3` come from a separate implementation of `docs/formats.md`.
 
+use std::time::Duration;
+
+use axum::{
+    BoxError, Extension, Router,
+    extract::FromRequestParts,
+    http::{StatusCode, Uri, request::Parts},
+    routing,
+};
 use idem_runtime::{
-    Builder, EncryptionKey, Filter, Idempotency, Operation, SqliteStore, store::AnyStore,
+    Builder, Contents, EncryptionKey, Filter, Idempotency, Operation, RecordId, Resume, Scope,
+    SqliteStore, idempotent, store::AnyStore,
 };
 use idem_tests::{
     client::Outgoing,
+    eventually,
     office::Office,
     rig::{self, Door, Rig},
     servers::{Postgres, Redis},
@@ -99,7 +109,73 @@ async fn encrypted() {
         let again = async |_| Err::<u8, _>("it ran again");
         Ok::<_, &str>([op.step("a", again).await?, op.step(("ship", 7), again).await?])
     };
-    assert_eq!(builder.build().job("buy").run("k", &1, steps).await.unwrap().value, [11, 13]);
+    let idem = builder.build();
+    idem.settle_step(&RecordId::job(Scope::shared(), "buy", "k"), "large", &0).await.unwrap();
+    assert_eq!(idem.job("buy").run("k", &1, steps).await.unwrap().value, [11, 13]);
+}
+
+struct Buyer(u8);
+
+impl<S: Sync> FromRequestParts<S> for Buyer {
+    type Rejection = StatusCode;
+
+    async fn from_request_parts(_: &mut Parts, _: &S) -> Result<Self, StatusCode> {
+        Err(StatusCode::UNAUTHORIZED)
+    }
+}
+
+impl Resume for Buyer {
+    type State = ();
+    type Saved = u8;
+
+    fn save(&self) -> u8 {
+        self.0
+    }
+
+    async fn restore(id: u8, _: &()) -> Result<Self, BoxError> {
+        Ok(Self(id))
+    }
+}
+
+#[idempotent(scope = |buyer| buyer.0, resume(extract(uri)))]
+async fn checkout(buyer: Buyer, uri: Uri, op: Operation, item: String) -> String {
+    let again = async |_| Err::<u8, _>("it ran again");
+    let recorded = (op.step("charge", again).await, op.try_step("bank", again).await);
+    let settled = op.step_at_most_once("fax", again).await;
+    let not_done = op.step_at_most_once("wire", async |_| Ok::<_, ()>(13)).await;
+    let key = op.step("ship", async |step| Ok::<_, ()>(step.key())).await.unwrap();
+    let (charge, bank) = (recorded.0.unwrap(), recorded.1.unwrap_err());
+    let (fax, wire) = (settled.unwrap(), not_done.unwrap());
+    format!("{} {uri} {item}: {charge}, {bank}, {fax}, {wire}, {key}", buyer.0)
+}
+
+#[tokio::test]
+async fn version_3() {
+    let plain = include_str!("../../fixtures/v3/plain.sql");
+    for rows in [plain, include_str!("../../fixtures/v3/encrypted.sql")] {
+        let file = SqliteFile::default();
+        let mut builder =
+            loaded(&file, &[include_str!("../../fixtures/v3/schema.sql"), rows]).await;
+        assert_eq!(names(&builder).await, "/{*path} /{*path} /{*path} /{*path} mail /checkout");
+        if rows != plain {
+            builder = builder.encryption(EncryptionKey::from_bytes([1; 32]), []);
+        }
+        assert_replays(builder.clone()).await;
+
+        let idem = builder.build();
+        let app = Router::new().route("/checkout", routing::post(checkout));
+        let resumer = idem.resumer().routes(app.layer(Extension(idem.clone())));
+        tokio::spawn(resumer.give_up_after(Duration::from_hours(1_000_000)).run());
+        let id = format!("idempotency:0f1ef93529cc15b4:{}", "f".repeat(64)).parse().unwrap();
+        let response = eventually("it is resumed", async || match idem.contents(&id).await {
+            Ok(Contents::Response(response)) => Some(response),
+            _ => None,
+        });
+        assert_eq!(
+            response.await.body(),
+            "7 /checkout?gift=yes a book: 11, closed, 12, 13, 8615ba22-9416-4899-991e-3c8a6629686d"
+        );
+    }
 }
 
 #[tokio::test]

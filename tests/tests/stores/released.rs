@@ -252,7 +252,9 @@ async fn an_old_instance_repeats_nothing_that_a_new_one_did(deploy: Deploy) {
             case.send(acts, &new).await.assert_ran(status);
         }
     }
-    let merged = Case { path: "/work", key: "k, k".to_owned() };
+    // To the first release, a merged header is another key.
+    let key = if deploy.release == Release::First { "k" } else { "k, k" };
+    let merged = Case { path: "/work", key: key.to_owned() };
     merged.send("", &new).await.assert_ran(200);
     deploy.begin(&running, "run-holds", &new, "run").await;
     deploy.begin(&killed, "a,b,c-holds", &new, "run a b c").await;
