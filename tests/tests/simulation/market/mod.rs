@@ -1,5 +1,5 @@
 //! One seed's generated handlers and jobs, with racing clients, instances that die, and operators
-//! who forget, erase and settle meanwhile.
+//! who forget, erase and settle meanwhile. Every other seed has resumers too.
 
 mod books;
 mod operator;
@@ -108,11 +108,20 @@ impl Stall {
 struct Market {
     store: ModelStore,
     stalls: Vec<Stall>,
+    has_resumers: bool,
 }
 
 impl Market {
     fn books_of(&self, key: &StorageKey) -> &Books {
         &self.stalls.iter().find(|stall| stall.storage_key == *key).unwrap().books
+    }
+
+    async fn serve(&self, number: usize, op: Operation) -> Result<String, StatusCode> {
+        let Stall { program, books, .. } = &self.stalls[number];
+        program.run(books, op).await.map_err(|failure| match failure {
+            Failure::Declined => StatusCode::PAYMENT_REQUIRED,
+            _ => StatusCode::BAD_GATEWAY,
+        })
     }
 
     /// The store has nothing of a life that has ended, and no step of an operation that has.
@@ -135,11 +144,16 @@ async fn buy(
     op: Operation,
     Json(number): Json<usize>,
 ) -> Result<String, StatusCode> {
-    let Stall { program, books, .. } = &market.stalls[number];
-    program.run(books, op).await.map_err(|failure| match failure {
-        Failure::Declined => StatusCode::PAYMENT_REQUIRED,
-        _ => StatusCode::BAD_GATEWAY,
-    })
+    market.serve(number, op).await
+}
+
+#[idempotent(resume)]
+async fn buy_for_good(
+    State(market): State<Arc<Market>>,
+    op: Operation,
+    Json(number): Json<usize>,
+) -> Result<String, StatusCode> {
+    market.serve(number, op).await
 }
 
 #[derive(Clone)]
@@ -164,8 +178,17 @@ impl Instance {
             .wait(seconds(random.u64(..3)))
             .store_timeout(seconds(random.u64(1..8)))
             .build();
-        let app = Router::new().route("/", route(buy)).with_state(Arc::clone(market));
+        let handler = if market.has_resumers { route(buy_for_good) } else { route(buy) };
+        let app = Router::new().route("/", handler).with_state(Arc::clone(market));
         Self { market: Arc::clone(market), network, app: app.layer(Extension(idem.clone())), idem }
+    }
+
+    fn with_resumer(self) -> Self {
+        if self.market.has_resumers {
+            let (resumer, instance) = (self.idem.resumer().routes(self.app.clone()), self.clone());
+            tokio::spawn(resumer.job("buy", move |number| instance.job(number)).run());
+        }
+        self
     }
 
     /// Its runs stop, and the store hears no more of them.
@@ -181,7 +204,9 @@ impl Instance {
             Err(Failure::Declined) => Ok(None),
             outcome => outcome.map(Some),
         };
-        match self.idem.job("buy").scope(number).run("k", &number, work).await {
+        let job = self.idem.job("buy").scope(number);
+        let job = if self.market.has_resumers { job.resume(&number) } else { job };
+        match job.run("k", &number, work).await {
             Ok(ran) => return ran.value,
             Err(RunError::Idempotency(error @ Error::Interrupted(_))) => {
                 let has_strayed = error.source().unwrap().to_string().contains("cannot start");
@@ -223,7 +248,7 @@ impl Fleet {
         for _ in 0..random.usize(..3) {
             sleep(up_to(LEASE * 6, &mut random)).await;
             let (mut instances, new) =
-                (self.0.lock().unwrap(), Instance::start(market, &mut random));
+                (self.0.lock().unwrap(), Instance::start(market, &mut random).with_resumer());
             let dead = std::mem::replace(&mut instances[random.usize(..INSTANCES)], new);
             dead.kill();
             instances.push(dead);
@@ -244,13 +269,15 @@ impl Fleet {
     }
 }
 
-/// Once all is calm. Gives whether the operation has ended, or never began.
+/// Once all is calm. Where there are resumers, no client comes back. Gives whether the operation has ended, or never began.
 async fn see_through(stall: &Stall, desk: &Idempotency, instance: &Instance) -> bool {
-    let deadline = Instant::now() + seconds(120);
+    let deadline = Instant::now() + seconds(1800);
     while Instant::now() < deadline {
         match operator::attend(desk, stall).await {
             None => return !stall.books.has_begun(),
             Some(RunState::Completed | RunState::Failed) => return true,
+            Some(RunState::Parked) => drop(desk.resume(&stall.id()).await),
+            Some(_) if instance.market.has_resumers => {}
             Some(_) => instance.clone().send(stall.number).await,
         }
         sleep(seconds(10)).await;
@@ -262,9 +289,10 @@ async fn see_through(stall: &Stall, desk: &Idempotency, instance: &Instance) -> 
 pub async fn run(seed: u64, store: ModelStore) -> Vec<String> {
     let mut random = Rng::with_seed(seed);
     let stalls = join_all((0..STALLS).map(|number| Stall::new(number, random.fork()))).await;
-    let market = Arc::new(Market { store, stalls });
+    let market = Arc::new(Market { store, stalls, has_resumers: seed % 2 == 1 });
     let mut start = || Instance::start(&market, &mut random);
-    let (desk, fleet) = (start(), Fleet(Mutex::new([(); INSTANCES].map(|()| start()).into())));
+    let (desk, fleet) =
+        (start(), Fleet(Mutex::new([(); INSTANCES].map(|()| start().with_resumer()).into())));
 
     let trade = async |stall: &Stall| {
         tokio::join!(biased; fleet.be_a_client(stall, 10), operator::meddle(&desk.idem, stall));
