@@ -3,7 +3,12 @@
 /// Makes `client()` from the module's `adapter`, `pool`, `store`, `execute` and `nest`.
 macro_rules! client {
     () => {
-        use axum::{Extension, Json, Router, http::HeaderMap, response::Response, routing::post};
+        use axum::{
+            Extension, Json, Router,
+            http::{HeaderMap, StatusCode},
+            response::Response,
+            routing::post,
+        };
         use idem_runtime::{
             Operation, PostgresStore, idempotent, postgres::conformance, store::AnyStore,
         };
@@ -73,6 +78,15 @@ macro_rules! client {
         #[idempotent]
         async fn twice(_: adapter::Tx, _: adapter::Tx) {}
 
+        /// Runs `sql` in a step, and again with the result. Only the resumer's run succeeds.
+        #[idempotent(resume)]
+        async fn unattended(tx: adapter::Tx, operation: Operation, sql: String) -> StatusCode {
+            let mut tx = Tx(tx);
+            tx.step("first", &sql, Then::Succeed).await.unwrap();
+            tx.execute(&sql).await.unwrap();
+            if operation.is_unattended() { StatusCode::CREATED } else { StatusCode::BAD_GATEWAY }
+        }
+
         pub fn client() -> Client {
             Client {
                 store: |url, size| Box::pin(async move { AnyStore::new(store(&url, size).await) }),
@@ -90,9 +104,10 @@ macro_rules! client {
                     Ok(Box::new(Tx(adapter::Tx::of(operation)?.with_settings(settings))))
                 },
                 routes: |door| match door {
-                    Door::Attribute => {
-                        Router::new().route("/orders", post(annotated)).route("/twice", post(twice))
-                    }
+                    Door::Attribute => Router::new()
+                        .route("/orders", post(annotated))
+                        .route("/twice", post(twice))
+                        .route("/unattended", post(unattended)),
                     Door::Layer => Router::new().route("/orders", post(bare)),
                 },
             }

@@ -181,9 +181,7 @@ impl PgBouncer {
             server.port
         );
         std::fs::write(folder.path().join("pgbouncer.ini"), settings).unwrap();
-        let program = Some("/usr/sbin/pgbouncer")
-            .filter(|path| std::fs::exists(path).unwrap())
-            .unwrap_or("pgbouncer");
+        let program = std::env::var("IDEM_PGBOUNCER").unwrap_or("/usr/sbin/pgbouncer".to_owned());
         let process = Process::start(
             unprivileged(program, folder.path()).arg("pgbouncer.ini").stderr(Stdio::null()),
         );

@@ -2,6 +2,7 @@
 
 use idem_adapter_suite::{Bench, INSERT, Then, doing};
 use idem_runtime::{Idempotency, Operation, TxSettings, testing};
+use idem_tests::{eventually, post};
 
 async fn a_retry_resumes_after_the_steps_that_finished(bench: Bench) {
     let (rig, first) = (bench.plain(), "step a: INSERT");
@@ -82,7 +83,20 @@ async fn settings_hold_in_steps_and_end_with_each_transaction(bench: Bench) {
     rig.send(&doing("b", &commands)).await.assert_ran(500);
 }
 
+async fn a_resume_commits_once_with_its_tenants_settings(bench: Bench) {
+    bench.ledger.execute("CREATE TABLE tenants (name text CHECK (name = 'acme'))").await;
+    let (rig, note) = (bench.plain(), "INSERT INTO tenants VALUES (current_setting('app.tenant'))");
+    let request = post("/unattended").key("k").body("text/plain", format!("{note}; {INSERT}"));
+    let request = request.extension(TxSettings::new().set("app.tenant", "acme"));
+    rig.send(&request).await.assert_ran(502);
+    tokio::spawn(rig.idem.resumer().routes(rig.app.clone()).run());
+    eventually("it is resumed", async || (bench.rows().await == 2).then_some(())).await;
+    let replay = rig.send(&request).await;
+    assert_eq!((replay.is_replay(), replay.status.as_u16(), bench.rows().await), (true, 201, 2));
+}
+
 on_every_client!(
+    a_resume_commits_once_with_its_tenants_settings,
     a_retry_resumes_after_the_steps_that_finished,
     a_step_that_is_dropped_rolls_back_and_may_run_again,
     a_step_that_cannot_commit_interrupts_the_run,
