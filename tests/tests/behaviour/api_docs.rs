@@ -34,6 +34,10 @@ async fn below(Path(id): Path<u64>, _: Operation, Json(charge): Json<Charge>) ->
     Json(Receipt { amount: charge.amount + id })
 }
 
+#[idempotent(resume)]
+#[utoipa::path(post, path = "/saved")]
+async fn saved() {}
+
 #[utoipa::path(get, path = "/read")]
 async fn read() {}
 
@@ -93,6 +97,18 @@ async fn assert_documented_and_working(document: &Value, app: Router) {
         assert_eq!(first.json()["amount"], 3);
         request.send(&app).await.assert_replays(&first);
     }
+}
+
+#[test]
+fn only_a_handler_that_saves_its_request_can_find_it_too_large() {
+    let router = OpenApiRouter::<()>::new().routes(routes!(saved)).routes(routes!(above));
+    let mut api = router.into_openapi();
+    idem().api_docs().add_to_utoipa(&mut api);
+    let paths = &serde_json::to_value(api).unwrap()["paths"];
+    let too_large = |path: &str| paths[path]["post"]["responses"]["413"]["description"].as_str();
+    assert!(too_large("/saved").unwrap().contains("too_large_to_save"));
+    assert_eq!(too_large("/above/{id}"), None);
+    assert_eq!(key_parameters(&paths["/saved"]["post"])[0]["required"], true);
 }
 
 #[tokio::test]
