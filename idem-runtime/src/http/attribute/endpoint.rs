@@ -14,6 +14,10 @@ pub struct Endpoint {
     pub(crate) options: Arc<Options>,
     pub(crate) has_own_key: bool,
     pub(crate) has_own_fingerprint: bool,
+    #[cfg_attr(
+        not(any(feature = "aide", feature = "utoipa", feature = "utoipa-5")),
+        allow(dead_code)
+    )]
     pub(crate) saves_requests: bool,
 }
 
