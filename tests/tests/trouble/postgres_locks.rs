@@ -5,6 +5,7 @@ use idem_tests::{
     eventually,
     ledger::Ledger,
     millis,
+    office::Office,
     rig::{Rig, order},
     seconds,
     servers::Postgres,
@@ -47,6 +48,25 @@ async fn held_rows_delay_only_their_own_keys() {
     rig.settled(&order("completes")).await.assert_replays(&completing.await.unwrap());
     failing.await.unwrap().assert_ran(500);
     rig.settled(&order("fails")).await.assert_ran(201);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql"]
+async fn a_takeover_whose_row_is_held_or_refused_hurts_no_other() {
+    let url = Postgres::shared().database();
+    let (office, keys) = (Office::on(connect(&url).await), ["held", "refused", "a", "b", "c"]);
+    for key in keys {
+        office.send(key, "charge,fail").await.assert_ran(502);
+    }
+    let [held, refused] = [office.look("held").await, office.look("refused").await];
+    let refuse =
+        format!("ALTER TABLE idem_records ADD CHECK (key <> '{}') NOT VALID", refused.storage_key);
+    session(&url, &refuse).await;
+    let hold = format!("BEGIN; DELETE FROM idem_records WHERE key = '{}'", held.storage_key);
+    let _holder = session(&url, &hold).await;
+    let replies = join_all(keys.map(|key| office.send(key, "charge,ship"))).await;
+    let statuses = Vec::from_iter(replies.iter().map(|reply| reply.status.as_u16()));
+    assert_eq!(statuses, [409, 503, 201, 201, 201]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

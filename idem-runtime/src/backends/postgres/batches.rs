@@ -104,10 +104,11 @@ impl<C: Batched> Batches<C> {
 }
 
 fn may_be_over_one_row(error: &StoreError) -> bool {
-    matches!(Trouble::behind(error), Some(Trouble::Locked | Trouble::Slow | Trouble::BadRow))
+    use Trouble::*;
+    matches!(Trouble::behind(error), Some(Locked | Slow | BadRow | NotAllowed))
 }
 
-async fn query<S: Into<Sql>>(
+pub(super) async fn query<S: Into<Sql>>(
     database: &Arc<Database>,
     company: Company,
     statements: impl Fn() -> S,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     model::record::is_forever,
-    store::{OwnerToken, StorageKey},
+    store::{Claim, OwnerToken, StorageKey},
 };
 
 #[derive(Clone)]
@@ -33,4 +33,18 @@ pub(super) struct Deletion {
 pub(super) enum Reach {
     InProgress,
     AnyState,
+}
+
+#[derive(Clone)]
+pub(super) struct Takeover {
+    pub(super) claim: Claim,
+    pub(super) previous: OwnerToken,
+    pub(super) from: Holder,
+}
+
+/// From whom a record may be taken.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Holder {
+    WhoseLeaseHasEnded,
+    Any,
 }

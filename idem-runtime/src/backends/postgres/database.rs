@@ -49,6 +49,8 @@ pub(super) struct Database {
     pub(super) connections: Arc<Connections>,
     pub(super) tables: Tables,
     pub(super) identity: Identity,
+    /// The role has been refused that, so a run that fails does not ask again.
+    pub(super) cannot_end_sessions: AtomicBool,
     is_prepared: AtomicBool,
     may_create: AtomicBool,
     preparing: tokio::sync::Mutex<()>,
@@ -66,6 +68,7 @@ impl Database {
             identity: Identity::new(Arc::clone(&connections)),
             connections,
             tables,
+            cannot_end_sessions: AtomicBool::new(false),
             is_prepared: AtomicBool::new(false),
             may_create: AtomicBool::new(true),
             preparing: tokio::sync::Mutex::default(),

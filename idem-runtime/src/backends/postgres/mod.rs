@@ -21,17 +21,11 @@ mod statements;
 mod steps;
 mod tables;
 mod tag;
+mod takeovers;
 pub(crate) mod transaction;
 mod trouble;
 
-use std::{
-    fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use sqlx::{
@@ -42,20 +36,15 @@ use url::Url;
 
 use self::{
     batches::{Batches, Company, Effect},
-    calls::{Deletion, Reach, Renewal},
+    calls::{Deletion, Holder, Reach, Renewal, Takeover},
     connections::Lane,
     connector::Connector,
     database::Database,
     rows::Found,
-    sql::Sql,
-    statements::{Data, Holder, OldTransaction},
+    statements::Data,
     tables::Tables,
-    trouble::Trouble,
 };
-use super::{
-    IfMissing, dial,
-    large::{LARGE, LargeReads},
-};
+use super::{IfMissing, dial, large::LargeReads};
 use crate::store::{
     Claim, Claimed, Finding, OwnerToken, Page, Query, Record, RecordState, StepRange, StorageKey,
     Store, StoreError,
@@ -85,13 +74,12 @@ pub struct PostgresStore<P = PgPool> {
 struct Inner {
     database: Arc<Database>,
     claims: Batches<Claim>,
+    takeovers: Batches<Takeover>,
     steps: Batches<StepEntry>,
     renewals: Batches<Renewal>,
     completions: Batches<Completion>,
     deletions: Batches<Deletion>,
     large_reads: LargeReads,
-    /// The role has been refused that, so a run that fails does not ask again.
-    cannot_end_sessions: AtomicBool,
 }
 
 impl Inner {
@@ -99,12 +87,12 @@ impl Inner {
         let database = Arc::new(Database::new(connector, tables));
         Arc::new(Self {
             claims: Batches::new(&database),
+            takeovers: Batches::new(&database),
             steps: Batches::new(&database),
             renewals: Batches::new(&database),
             completions: Batches::new(&database),
             deletions: Batches::new(&database),
             large_reads: LargeReads::default(),
-            cannot_end_sessions: false.into(),
             database,
         })
     }
@@ -242,38 +230,7 @@ impl<P: Pool> PostgresStore<P> {
         previous: OwnerToken,
         from: Holder,
     ) -> Result<bool, StoreError> {
-        let leaving = || self.try_take_over(claim, previous, from, OldTransaction::Leave);
-        if from == Holder::Any && self.inner.cannot_end_sessions.load(Relaxed) {
-            return leaving().await;
-        }
-        match self.try_take_over(claim, previous, from, OldTransaction::End).await {
-            Err(error) if Trouble::behind(&error) == Some(Trouble::NotAllowed) => {
-                let has_won = leaving().await?;
-                self.inner.cannot_end_sessions.store(true, Relaxed);
-                tracing::warn!(record = %claim.key.logged(), %error, "cannot end the old holder's transaction, so any locks that it has will stay until it ends");
-                Ok(has_won)
-            }
-            answer => answer,
-        }
-    }
-
-    async fn try_take_over(
-        &self,
-        claim: &Claim,
-        previous: OwnerToken,
-        from: Holder,
-        old_transaction: OldTransaction,
-    ) -> Result<bool, StoreError> {
-        let statements = || match claim.departure.depart() {
-            true => self.tables().take_over(claim, previous, from, old_transaction),
-            false => Sql::Bound(Vec::new()),
-        };
-        let lane = if claim.data.len() < LARGE { Lane::Ordinary } else { Lane::Bulk };
-        let has_won = !self.inner.database.query_alone(lane, statements).await?.is_empty();
-        match has_won || claim.departure.depart() {
-            true => Ok(has_won),
-            false => Err(StoreError::new("the takeover was abandoned")),
-        }
+        self.inner.takeovers.call(Takeover { claim: claim.clone(), previous, from }).await?
     }
 }
 

@@ -57,7 +57,7 @@ macro_rules! templates {
 }
 
 templates! {
-    greet limit claim clear get find_owned complete delete amend lock take_over end_old_transaction
+    greet limit claim clear get find_owned complete delete amend lock take_over end_old_transactions
     renew renew_unchecked append steps_from last_step take_due sweep sweep_steps at_work end_sessions
     begin forbid_commit hand_over fence_completion delete_own_steps fence_step check_transaction restore
 }

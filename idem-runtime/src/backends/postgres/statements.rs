@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use super::{
-    calls::{Deletion, Reach, Renewal},
+    calls::{Deletion, Holder, Reach, Renewal, Takeover},
     sql::{Sql, Statement, list},
     tables::Tables,
-    tag::Tag,
 };
 use crate::{
     backends::large::LARGE,
@@ -34,13 +33,6 @@ impl Data {
     }
 }
 
-/// From whom a record may be taken.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Holder {
-    WhoseLeaseHasEnded,
-    Any,
-}
-
 /// What a takeover does about the transaction of the holder before it.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum OldTransaction {
@@ -50,16 +42,7 @@ pub(super) enum OldTransaction {
 
 impl Tables {
     pub(super) fn claim(&self, claims: &[&Claim]) -> Statement {
-        self.sql.claim.bind([
-            list(claims.iter().map(|claim| &claim.key)),
-            list(claims.iter().map(|claim| claim.owner)),
-            list(claims.iter().map(|claim| Hex(&claim.data))),
-            list(claims.iter().map(|claim| claim.lease.as_micros())),
-            list(claims.iter().map(|claim| (claim.lease + claim.ttl).as_micros())),
-            list(claims.iter().map(|claim| claim.state.is_open())),
-            list(claims.iter().map(|claim| queue(claim))),
-            list(claims.iter().map(|claim| due_after(claim))),
-        ])
+        self.sql.claim.bind(columns_of_claims(claims))
     }
 
     pub(super) fn clear(&self, claims: &[&Claim]) -> Statement {
@@ -104,41 +87,30 @@ impl Tables {
         ])
     }
 
-    pub(super) fn take_over(
-        &self,
-        claim: &Claim,
-        previous: OwnerToken,
-        from: Holder,
-        old_transaction: OldTransaction,
-    ) -> Sql {
-        let lock = self.sql.lock.bind([claim.key.to_string(), previous.to_string()]);
-        let take_over = self.sql.take_over.bind([
-            claim.key.to_string(),
-            previous.to_string(),
-            claim.owner.to_string(),
-            Hex(&claim.data).to_string(),
-            claim.lease.as_micros().to_string(),
-            (claim.lease + claim.ttl).as_micros().to_string(),
-            claim.state.is_open().to_string(),
-            queue(claim),
-            due_after(claim).to_string(),
-            (from == Holder::Any).to_string(),
-            (claim.state == RunState::Free).to_string(),
-        ]);
+    pub(super) fn take_over(&self, calls: &[&Takeover], old_transaction: OldTransaction) -> Sql {
+        let claims = Vec::from_iter(calls.iter().map(|call| &call.claim));
+        let (columns, previous) =
+            (columns_of_claims(&claims), list(calls.iter().map(|call| call.previous)));
+        let lock = self.sql.lock.bind([columns[0].clone(), previous.clone()]);
+        let further = [
+            previous,
+            list(calls.iter().map(|call| call.from == Holder::Any)),
+            list(claims.iter().map(|claim| claim.state == RunState::Free)),
+        ];
+        let take_over = self.sql.take_over.bind(Vec::from_iter(columns.into_iter().chain(further)));
         let mut statements = vec![lock, take_over];
         if old_transaction == OldTransaction::End {
-            let tag = Tag::of_transaction(previous).to_string();
-            statements.push(self.sql.end_old_transaction.bind([tag]));
+            statements.push(self.sql.end_old_transactions.bind([]));
         }
         Sql::Bound(statements)
     }
 
     pub(super) fn renew(&self, renewals: &[&Renewal]) -> Statement {
-        self.sql.renew.bind(columns_of(renewals))
+        self.sql.renew.bind(columns_of_renewals(renewals))
     }
 
     pub(super) fn renew_unchecked(&self, renewals: &[&Renewal]) -> Statement {
-        self.sql.renew_unchecked.bind(columns_of(renewals))
+        self.sql.renew_unchecked.bind(columns_of_renewals(renewals))
     }
 
     pub(super) fn append(&self, steps: &[StepEntry]) -> Statement {
@@ -173,15 +145,21 @@ impl Tables {
     }
 }
 
-fn queue(claim: &Claim) -> String {
-    claim.due.map_or_else(|| "NULL".to_owned(), |due| due.queue.to_string())
+fn columns_of_claims(claims: &[&Claim]) -> [String; 8] {
+    let queue = |claim: &&Claim| claim.due.map_or("NULL".to_owned(), |due| due.queue.to_string());
+    [
+        list(claims.iter().map(|claim| &claim.key)),
+        list(claims.iter().map(|claim| claim.owner)),
+        list(claims.iter().map(|claim| Hex(&claim.data))),
+        list(claims.iter().map(|claim| claim.lease.as_micros())),
+        list(claims.iter().map(|claim| (claim.lease + claim.ttl).as_micros())),
+        list(claims.iter().map(|claim| claim.state.is_open())),
+        list(claims.iter().map(queue)),
+        list(claims.iter().map(|claim| claim.due.map_or(0, |due| due.after.as_micros()))),
+    ]
 }
 
-fn due_after(claim: &Claim) -> u128 {
-    claim.due.map_or(0, |due| due.after.as_micros())
-}
-
-fn columns_of(renewals: &[&Renewal]) -> [String; 4] {
+fn columns_of_renewals(renewals: &[&Renewal]) -> [String; 4] {
     [
         list(renewals.iter().map(|renewal| &renewal.key)),
         list(renewals.iter().map(|renewal| renewal.owner)),

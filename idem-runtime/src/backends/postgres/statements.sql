@@ -136,39 +136,53 @@ SELECT key FROM amended
 UNION ALL SELECT key FROM {records} WHERE key = $2 AND owner = decode($4, 'hex') AND expires_at > clock_timestamp();
 
 -- name: lock
--- A takeover begins with this, so that its next statement sees every renewal and step that came before.
-SELECT WHERE set_config('idem.has_lock', EXISTS (
-    SELECT FROM {records} WHERE key = $2 AND owner = decode($3, 'hex') FOR UPDATE SKIP LOCKED)::text, true) IS NULL;
+-- Takeovers begin with this, so that their next statement sees every renewal and step that came before.
+SELECT WHERE set_config('idem.locked', ARRAY(
+    SELECT r.key FROM unnest($2::text[], $3::text[]) c (key, owner), LATERAL (
+        SELECT key FROM {records} WHERE key = c.key AND owner = decode(c.owner, 'hex')
+        LIMIT 1 FOR UPDATE SKIP LOCKED) r)::text, true) IS NULL;
 
 -- name: take_over
--- Returns a row if the record is now the claim's. `$11` takes it from a live lease too, and `$12`
--- deletes its steps.
-WITH taken AS (
+-- Returns the key and owner of each record that is now its claim's, even if it was before.
+WITH asked AS (
+    SELECT * FROM unnest($2::text[], $3::text[], $4::text[], $5::int8[], $6::int8[], $7::bool[], $8::int8[], $9::int8[],
+            $10::text[], $11::bool[], $12::bool[])
+        c (key, owner, data, lease, lifetime, is_open, queue, due_after, previous, from_live_lease, deletes_steps)
+), taken AS (
     UPDATE {records} r
-    SET owner = decode($4, 'hex'), data = decode($5, 'hex'),
-        lease_ends_at = clock_timestamp() + $6::int8 * interval '1 us',
-        expires_at = clock_timestamp() + $7::int8 * interval '1 us', queue = nullif($9, 'NULL')::int8,
-        due_at = CASE WHEN $9 <> 'NULL' THEN clock_timestamp() + $10::int8 * interval '1 us'
-            WHEN $8::bool THEN 'infinity'::timestamptz END
-    WHERE r.key = $2 AND r.owner = decode($3, 'hex') AND r.lease_ends_at IS NOT NULL
+    SET owner = decode(c.owner, 'hex'), data = decode(c.data, 'hex'),
+        lease_ends_at = clock_timestamp() + c.lease * interval '1 us',
+        expires_at = clock_timestamp() + c.lifetime * interval '1 us', queue = c.queue,
+        due_at = CASE WHEN c.queue IS NOT NULL THEN clock_timestamp() + c.due_after * interval '1 us'
+            WHEN c.is_open THEN 'infinity'::timestamptz END
+    FROM asked c
+    WHERE r.key = c.key AND r.owner = decode(c.previous, 'hex') AND r.lease_ends_at IS NOT NULL
         AND greatest(r.expires_at, (SELECT expires_at FROM {leases} WHERE owner = r.owner)) > clock_timestamp()
-        AND ($11::bool OR coalesce((SELECT lease_ends_at FROM {leases} WHERE owner = r.owner), r.lease_ends_at) <= clock_timestamp())
-        AND current_setting('idem.has_lock')::bool AND (SELECT set_config('lock_timeout', $1, true)) <> ''
-    RETURNING key
-), its_steps AS (
-    DELETE FROM {steps} WHERE $12::bool AND key = (SELECT key FROM taken)
+        AND (c.from_live_lease
+            OR coalesce((SELECT lease_ends_at FROM {leases} WHERE owner = r.owner), r.lease_ends_at) <= clock_timestamp())
+        AND r.key = ANY(ARRAY(SELECT unnest(current_setting('idem.locked')::text[])))
+        AND (SELECT set_config('lock_timeout', $1, true)) <> ''
+    RETURNING c.key, c.owner, c.previous, c.deletes_steps
+), their_steps AS (
+    DELETE FROM {steps} WHERE key = ANY(ARRAY(SELECT key FROM taken WHERE deletes_steps))
+), won AS (
+    SELECT key, owner, previous FROM taken
+    UNION ALL SELECT c.key, c.owner, c.previous FROM asked c, LATERAL (
+        SELECT FROM {records} r WHERE r.key = c.key AND r.owner = decode(c.owner, 'hex')
+            AND greatest(r.expires_at, (SELECT expires_at FROM {leases} WHERE owner = r.owner)) > clock_timestamp()
+        LIMIT 1) r
 )
-SELECT set_config('idem.has_won', 'true', true) FROM (
-    SELECT key FROM taken
-    UNION ALL SELECT key FROM {records} r WHERE r.key = $2 AND r.owner = decode($4, 'hex')
-        AND greatest(r.expires_at, (SELECT expires_at FROM {leases} WHERE owner = r.owner)) > clock_timestamp()) won;
+SELECT key, owner FROM won
+WHERE (SELECT set_config('idem.overtaken', ARRAY(SELECT 'idem ' || previous FROM won)::text, true)) <> '';
 
--- name: end_old_transaction
--- After a takeover. That transaction can no longer commit, but its process may be frozen with locks
--- that the new run needs. Only the role that logged in may end it, not one that was set later.
-SELECT pg_terminate_backend(pid)::text FROM pg_stat_activity
-WHERE (SELECT set_config('role', 'none', true)) <> '' AND current_setting('idem.has_won', true) = 'true'
-    AND application_name = $2 || ' ' || encode(timestamptz_send(xact_start), 'hex');
+-- name: end_old_transactions
+-- After takeovers. Those transactions can no longer commit, but their process may be frozen with locks
+-- that the new runs need. Only the role that logged in may end them, not one that was set later.
+SELECT FROM pg_stat_activity
+WHERE (SELECT set_config('role', 'none', true)) <> '' AND CASE
+    WHEN left(application_name, 37) = ANY(nullif(current_setting('idem.overtaken', true), '')::text[])
+        AND right(application_name, 16) = encode(timestamptz_send(xact_start), 'hex')
+    THEN pg_terminate_backend(pid) IS NULL END;
 
 -- name: renew
 -- Returns each owner whose record is in progress. Its renewal is certain under a share lock, which
