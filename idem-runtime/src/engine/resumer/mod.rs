@@ -17,7 +17,7 @@ use std::{
 use futures_util::future::BoxFuture;
 use tokio::{
     task::JoinSet,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 use tracing::Instrument;
 
@@ -39,6 +39,10 @@ use crate::{
 
 /// The shortest pause between two questions to a store that has nothing due.
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
+/// How long a question waits for more runs to end. Runs that start together share the store's batches.
+const GATHERING: Duration = Duration::from_millis(25);
+/// Between two questions while clients' runs are under way, so that a backlog leaves them the store.
+const PAUSE_FOR_CLIENTS: Duration = Duration::from_millis(25);
 /// How long a record that was fetched stays out of every other instance's sight.
 const HOLD: Duration = Duration::from_secs(8);
 /// For the service's own code outside a run: the way to a door, and the hook.
@@ -89,13 +93,15 @@ impl Resumer {
         let (most, mut was_failing) = (plan.concurrency.min(most).max(1), false);
         let (mut tasks, mut attended) = (JoinSet::new(), HashMap::new());
         while !engine.is_shutting_down.load(Relaxed) {
-            let mut ended = match tasks.len() < most {
-                true => tasks.try_join_next_with_id(),
+            let gathered_by = Instant::now() + GATHERING;
+            while let Some(task) = match tasks.len() < most {
+                true => timeout_at(gathered_by, tasks.join_next_with_id()).await.unwrap_or(None),
                 false => tasks.join_next_with_id().await,
-            };
-            while let Some(task) = ended {
+            } {
                 attended.remove(&task.map_or_else(|panic| panic.id(), |(id, ())| id));
-                ended = tasks.try_join_next_with_id();
+            }
+            if engine.activity.len() > tasks.len() {
+                sleep(PAUSE_FOR_CLIENTS).await;
             }
             let permits = engine.run_permits.as_ref().map(|permits| permits.available_permits());
             let room = (most - tasks.len()).min(permits.unwrap_or(most));
@@ -124,9 +130,8 @@ impl Resumer {
                 }
             }
             self.miswiring.publish();
-            match has_more {
-                true => tokio::task::yield_now().await,
-                false => sleep(jittered(IDLE_PAUSE)).await,
+            if !has_more {
+                sleep(jittered(IDLE_PAUSE)).await;
             }
         }
         while tasks.join_next().await.is_some() {}
