@@ -138,7 +138,7 @@ pub mod store {
 /// There are adapters for sqlx 0.8, SeaORM, diesel-async and tokio-postgres. To write one:
 ///
 /// 1. Implement [`Pool`](postgres::Pool) and [`Session`](postgres::Session), and name
-///    [`Tx`](postgres::Tx) for your pool. Give the pool to
+///    [`Tx`] for your pool. Give the pool to
 ///    [`PostgresStore::with_transactions_from`].
 /// 2. If the client returns the rows of a simple query, also implement
 ///    [`Connect`](postgres::Connect). [`PostgresStore::from_client`] then needs no URL.

@@ -21,6 +21,7 @@ const SPENT: u8 = 2;
 const WITH_STEPS: u8 = 3;
 
 /// No spent record was longer, so a search for those need not fetch any other.
+#[cfg(any(feature = "postgres-base", feature = "sqlite-base"))]
 pub(crate) const LARGEST_SPENT: usize = 512;
 
 const EVENTS: u8 = b'e';

@@ -364,7 +364,10 @@ async fn recorded_steps_come_back_in_the_order_in_which_they_finished() {
     async fn gather(till: Till, op: Operation) -> Outcome {
         let (order, till, op) = (&Mutex::new(Vec::new()), &till, &op);
         let step = |number: u64| async move {
-            let work = |_| async move { Ok::<_, u16>(sleep(seconds(number * 7 % 50)).await) };
+            let work = |_| async move {
+                sleep(seconds(number * 7 % 50)).await;
+                Ok::<_, u16>(())
+            };
             op.step(number, work).await.unwrap();
             order.lock().unwrap().push(number * 7 % 50);
         };

@@ -130,7 +130,7 @@ async fn a_declined_card_has_failed_which_a_retry_resumes_and_nobody_need_act_on
         }
         assert_eq!(till.state().await, Some(Failed));
         let resumed = async |_, op: Operation| {
-            op.step("order", async |_| Err(500)).await.and_then(|_: String| Err(402))
+            op.step("order", async |_| Err::<String, _>(500)).await.and(Err(402))
         };
         assert_eq!(till.send(resumed).await, "402");
         assert_expires(&till, Failed).await;

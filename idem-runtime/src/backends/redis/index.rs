@@ -133,7 +133,7 @@ impl RedisStore {
             }
             Ok::<_, StoreError>(listed)
         };
-        let looks = Vec::from_iter(members.into_iter().map(|member| look(member)));
+        let looks = Vec::from_iter(members.into_iter().map(look));
         let found: Vec<_> = stream::iter(looks).buffered(READS_AT_ONCE).try_collect().await?;
         Ok(Some(Page::new(
             found.into_iter().flatten().collect(),
