@@ -9,7 +9,10 @@ use std::{
 };
 
 use idem_runtime::{OperatorError, RunState};
-use idem_tests::{millis, seconds};
+use idem_tests::{
+    millis, seconds,
+    stores::{Call, Fate},
+};
 use tokio::time::sleep;
 
 use crate::shop::{ALWAYS, DOORS, Door, Shop, Twist, id};
@@ -85,6 +88,33 @@ async fn a_step_in_doubt_is_reported_and_goes_on_once_it_is_settled() {
             shop.assert_finished(door, "wire").await;
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_settlement_that_breaks_off_after_its_step_strands_nothing() {
+    let shop = Shop::in_memory();
+    shop.fail(Door::Job, "wire", 1).await;
+    shop.start();
+    sleep(seconds(60)).await;
+    let operator = shop.instance();
+    operator.line.next(Call::Replace, Fate::Fail);
+    operator.idem.settle_step_not_done(&id(Door::Job, "wire"), "ship").await.unwrap_err();
+    shop.assert_finished(Door::Job, "wire").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_step_that_a_late_holder_records_while_it_is_reported_is_in_no_doubt() {
+    let shop = Shop::in_memory();
+    let (holder, other) = (shop.instance(), shop.instance());
+    shop.twist("wire", "ship", Twist::Pause(seconds(62)), 1);
+    let is_heard = |call| matches!(call, Call::Claim | Call::AppendStep);
+    holder.line.decide(move |call| if is_heard(call) { Fate::Pass } else { Fate::Fail });
+    other.line.next(Call::TakeOver, Fate::ArriveLate(seconds(3)));
+    tokio::spawn(holder.order(Door::Job, "wire"));
+    tokio::spawn(other.resumer().run());
+    sleep(seconds(120)).await;
+    shop.assert_finished(Door::Job, "wire").await;
+    assert_eq!(shop.reports(), []);
 }
 
 #[tokio::test(start_paused = true)]

@@ -3,21 +3,22 @@
 use crate::{
     engine::{Engine, attempt::unheld},
     model::{OperatorError, RunState, StorageKey, StoreError, record::RecordData},
-    store::Record,
+    store::{Record, RecordState},
 };
 
 impl Engine {
-    /// `false` if a run holds the record, or has had it since it was read.
+    /// Gives the record as it is now. `None` if a run holds it, or has had it since it was read.
     pub(in crate::engine) async fn rewrite(
         &self,
         key: &StorageKey,
         record: &Record,
         data: &RecordData,
-    ) -> Result<bool, StoreError> {
+    ) -> Result<Option<Record>, StoreError> {
         let (store, claim) = (&self.store, unheld(key, data, &self.store.encryption));
         // A takeover that was sent twice wins and answers `false`.
-        Ok(store.take_over(&claim, record.owner).await?
-            || store.get(key).await?.is_some_and(|now| now.owner == claim.owner))
+        let has_won = store.take_over(&claim, record.owner).await?
+            || store.get(key).await?.is_some_and(|now| now.owner == claim.owner);
+        Ok(has_won.then(|| Record::new(claim.owner, RecordState::LeaseEnded, claim.data)))
     }
 
     /// Makes an operation due now, with a fresh allowance.
@@ -37,8 +38,8 @@ impl Engine {
         };
         let (state, resumption) = (RunState::Unfinished, Some(resumption));
         match self.rewrite(key, &record, &RecordData { state, resumption, ..reading.data }).await? {
-            true => Ok(()),
-            false => Err(OperatorError::Running),
+            Some(_) => Ok(()),
+            None => Err(OperatorError::Running),
         }
     }
 }

@@ -3,6 +3,8 @@
 //! A record in progress is taken over as a retry would take it, so its last holder is fenced out
 //! and nothing is lost if this process dies half way. A spent one is amended in one call.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 
 use super::remove::LEASE;
@@ -32,7 +34,8 @@ impl Engine {
         step: &str,
         result: Option<Bytes>,
     ) -> Result<(), OperatorError> {
-        let (store, Case { record, attempt }) = (&self.store, self.open_case(key, policy).await?);
+        let (store, Case { record, mut attempt }) =
+            (&self.store, self.open_case(key, policy).await?);
         if !attempt.data.has_effects {
             return Err(OperatorError::NoSuchStep);
         }
@@ -40,6 +43,12 @@ impl Engine {
         let before = loading::read(store, key, record.owner, &attempt.data).await?;
         let Some(before) = before else { return self.overtaken(key, policy).await };
         unsettled_step(&before.history, step, result.is_some())?;
+        let (earlier, was_told_no) =
+            (attempt.data.resumption, attempt.data.status.is_some_and(is_no));
+        if !was_told_no {
+            // If this breaks off after the step is settled, the resumer must still come to it.
+            attempt.data.resumption = earlier.map(|earlier| earlier.due_in(Duration::ZERO));
+        }
         // A takeover that was sent twice wins and answers `false`, so the next call tells whether it won.
         store.take_over(&attempt.claim(&store.encryption), record.owner).await?;
         let mut steps = match loading::to_resume(store, &attempt).await {
@@ -63,8 +72,7 @@ impl Engine {
             }
         }
         let failed_step = steps.history.step_in_doubt().cloned();
-        let was_told_no = attempt.data.status.is_some_and(is_no);
-        let resumption = attempt.data.resumption.map(|resumption| match failed_step {
+        let resumption = earlier.map(|resumption| match failed_step {
             Some(_) => resumption,
             None if was_told_no => Resumption { next: None, ..resumption },
             None => resumption.revive(),

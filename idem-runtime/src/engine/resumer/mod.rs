@@ -236,7 +236,7 @@ impl Resumer {
         let Summons { key, record, data } = summons;
         let (crashes, resumption) = (data.crashes(), Some(earlier.due_in(Duration::ZERO)));
         let data = RecordData { state: RunState::Parked, resumption, ..data };
-        if self.engine.rewrite(&key, &record, &data).await? {
+        if self.engine.rewrite(&key, &record, &data).await?.is_some() {
             self.miswiring.clear(&key);
             telemetry::parked(&key, earlier.attempts, crashes);
         }
@@ -244,8 +244,18 @@ impl Resumer {
     }
 
     async fn report(&self, summons: Summons, earlier: Resumption) -> Result<(), StoreError> {
-        let Summons { key, record, data } = summons;
+        let Summons { key, mut record, mut data } = summons;
         if data.state == RunState::InDoubt && data.is_cut_off() {
+            // A holder that is only late could still record the step, so it is fenced out first.
+            (data.state, data.resumption) = (RunState::Unfinished, Some(earlier.due_in(HOLD)));
+            let Some(fenced) = self.engine.rewrite(&key, &record, &data).await? else {
+                return Ok(());
+            };
+            record = fenced;
+            self.engine.store.look_for_doubt(&key, &record, &mut data).await?;
+            if data.state != RunState::InDoubt {
+                return Ok(());
+            }
             telemetry::step_in_doubt(&key, data.failed_step.as_ref());
         }
         if let Some(hook) = &self.plan.hook {
