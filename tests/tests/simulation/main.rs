@@ -24,10 +24,9 @@ fn assert_holds(violations: impl Fn(u64) -> Vec<String>) {
         Ok(seed) => vec![seed.parse().unwrap()],
         Err(_) => (0..count_from_env("IDEM_SEEDS", 300)).collect(),
     };
-    for seed in seeds {
-        let violations = violations(seed);
-        assert!(violations.is_empty(), "IDEM_SEED={seed}: {violations:#?}");
-    }
+    let broken = seeds.into_iter().filter_map(|seed| Some((seed, violations(seed).pop()?)));
+    let broken = broken.inspect(|(seed, rule)| println!("IDEM_SEED={seed}: {rule}"));
+    assert_eq!(broken.count(), 0);
 }
 
 fn assert_breaks(flaw: Flaw, violations: impl Fn(u64, ModelStore) -> Vec<String>) {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use fastrand::Rng;
-use idem_runtime::Step;
+use idem_runtime::{Step, store::OwnerToken};
 
 /// One use of a key. It ends when an operator deletes the record.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -43,6 +43,7 @@ struct Pages {
     is_calm: bool,
     /// An operator has had the provider refuse faxes, so that what it has said stays true.
     are_faxes_held: bool,
+    completers: Vec<OwnerToken>,
     violations: Vec<String>,
 }
 
@@ -82,7 +83,14 @@ impl Pages {
 impl Books {
     pub fn new(random: Rng) -> Self {
         let (lives, violations) = (vec![Deeds::default()], Vec::new());
-        Self(Mutex::new(Pages { lives, random, is_calm: false, are_faxes_held: false, violations }))
+        Self(Mutex::new(Pages {
+            lives,
+            random,
+            is_calm: false,
+            are_faxes_held: false,
+            completers: Vec::new(),
+            violations,
+        }))
     }
 
     fn open(&self) -> MutexGuard<'_, Pages> {
@@ -126,8 +134,14 @@ impl Books {
         lives.push(Deeds { old_keys, ..Deeds::default() });
     }
 
-    pub fn note_result(&self) {
-        self.open().lives.last_mut().unwrap().has_result = true;
+    pub fn note_result(&self, owner: OwnerToken) {
+        let mut pages = self.open();
+        pages.lives.last_mut().unwrap().has_result = true;
+        pages.completers.push(owner);
+    }
+
+    pub fn has_completed(&self, owner: OwnerToken) -> bool {
+        self.open().completers.contains(&owner)
     }
 
     pub fn start_run(&self) -> Life {

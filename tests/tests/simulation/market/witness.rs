@@ -6,8 +6,8 @@ use axum::body::Bytes;
 use idem_runtime::{
     RunState,
     store::{
-        AnyStore, Claim, Claimed, Listed, OwnerToken, Page, Query, Record, StorageKey, Store,
-        StoreError,
+        AnyStore, Claim, Claimed, Listed, OwnerToken, Page, Query, Record, RecordState, StorageKey,
+        Store, StoreError,
     },
 };
 
@@ -17,6 +17,12 @@ pub struct Witness(pub Arc<Market>);
 
 impl Store for Witness {
     async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
+        // A holder that missed the answer to its result cannot tell an erasure from a store that has
+        // lost the record. It stores the result again, as the manual says, which the books leave out.
+        if self.0.books_of(&claim.key).has_completed(claim.owner) {
+            let other = OwnerToken::from_bytes([0; 16]);
+            return Ok(Claimed::Taken(Record::new(other, RecordState::Completed, Bytes::new())));
+        }
         self.0.store.claim(claim).await
     }
 
@@ -48,7 +54,7 @@ impl Store for Witness {
     ) -> Result<bool, StoreError> {
         let is_done = self.0.store.complete(key, owner, data, ttl).await?;
         if is_done {
-            self.0.books_of(key).note_result();
+            self.0.books_of(key).note_result(owner);
         }
         Ok(is_done)
     }
