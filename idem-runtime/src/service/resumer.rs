@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use super::{idempotency::Idempotency, operator::RecordInfo, options};
 use crate::{
     engine::resumer::{self, Courier, Plan},
-    model::StoreError,
+    model::{RunState, StoreError},
     support::lock,
 };
 
@@ -101,7 +101,11 @@ impl Resumer {
         self.plan.hook = Some(Box::new(move |key| {
             let (idem, hook) = (idem.clone(), lock(&hook).clone());
             let call = async move {
-                if let Some(record) = idem.lookup(&key.into()).await.map_err(StoreError::new)? {
+                let record = idem.lookup(&key.into()).await.map_err(StoreError::new)?;
+                // A client's retry or an operator may have come first.
+                let waits =
+                    |it: &RecordInfo| matches!(it.state, RunState::Parked | RunState::InDoubt);
+                if let Some(record) = record.filter(waits) {
                     hook(record).await;
                 }
                 Ok(())

@@ -138,7 +138,9 @@ impl Engine {
         let ttl = policy.ttl.max(left.filter(|left| !is_forever(*left)).unwrap_or(found.stamp.ttl));
         // If this process dies, the record is as after a crash: its steps tell its state.
         let stamp = Stamp { ttl, ..found.stamp.clone() };
-        let data = RecordData { state: RunState::Unfinished, cause: None, stamp, ..found.clone() };
+        let state =
+            if found.state == RunState::InDoubt { RunState::Unfinished } else { found.state };
+        let data = RecordData { state, cause: None, stamp, ..found.clone() };
         let attempt = Attempt::writing(key.clone(), data, Policy { ttl, lease: LEASE, ..policy });
         Ok(Case { record, attempt: Attempt { found: Some(found.into()), ..attempt } })
     }

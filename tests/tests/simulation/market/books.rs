@@ -32,7 +32,7 @@ impl Life {
 }
 
 pub const STEP_RESULT: &str = "step result ";
-/// In place of a path, in a response that an operator gave.
+/// The response that an operator gives. It names no life, since one may end while it is on its way.
 pub const SETTLED: &str = "settled";
 
 pub struct Books(Mutex<Pages>);
@@ -198,8 +198,7 @@ impl Books {
         let mut pages = self.open();
         let mut lives = (asked.0..pages.lives.len()).map(Life);
         match lives.find_map(|life| Some((life, response.strip_prefix(&life.tag())?))) {
-            None => pages.expect(false, "a deleted response came back"),
-            Some((_, SETTLED)) => {}
+            None => pages.expect(response == SETTLED, "a deleted response came back"),
             Some((life, path)) => pages.follow(life, path),
         }
     }

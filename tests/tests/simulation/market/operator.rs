@@ -12,12 +12,11 @@ pub async fn meddle(idem: &Idempotency, stall: &Stall) {
     let (id, mut random) = (stall.id(), stall.books.random());
     for _ in 0..random.usize(..10) {
         sleep(up_to(LEASE * 3, &mut random)).await;
-        let response = stall.books.life().response(SETTLED);
         match (random.u8(..8), stall.door) {
             (0 | 1, _) => drop(idem.forget(&id).await),
             (2 | 3, _) => drop(idem.erase(stall.scope()).await),
-            (4, Door::Job) => drop(idem.settle_job(&id, &response).await),
-            (4, Door::Route) => drop(idem.settle_response(&id, Response::new(response)).await),
+            (4, Door::Job) => drop(idem.settle_job(&id, SETTLED).await),
+            (4, Door::Route) => drop(idem.settle_response(&id, Response::new(SETTLED)).await),
             _ => drop(attend(idem, stall).await),
         }
     }
