@@ -45,8 +45,10 @@ async fn call(
     let key = headers.get("idempotency-key").map(|key| key.to_str()).transpose()?;
     let sql = "INSERT INTO calls VALUES ($1, $2, $3, $4)
                ON CONFLICT (key) DO UPDATE SET key = key RETURNING order_id = $2 AND detail = $4";
-    let insert = sqlx::query_scalar(sql).bind(key).bind(order).bind(effect).bind(detail);
-    Ok(match (insert.fetch_one(&pool).await?, effect) {
+    let insert = sqlx::query_scalar::<_, bool>(sql).bind(key).bind(order).bind(effect).bind(detail);
+    // `fetch_one` would return before the statement has ended, and so before its commit.
+    let is_same_call = insert.fetch_all(&pool).await? == [true];
+    Ok(match (is_same_call, effect) {
         (false, _) => StatusCode::BAD_REQUEST,
         (true, "decline") => StatusCode::PAYMENT_REQUIRED,
         (true, "sold-out") => StatusCode::GONE,
