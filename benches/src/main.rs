@@ -12,6 +12,7 @@ mod service;
 mod sizes;
 mod steps;
 mod transactions;
+mod unguarded;
 
 #[path = "../../tests/src/process.rs"]
 #[allow(dead_code)]

@@ -1,4 +1,4 @@
-//! A handler with one `INSERT`: through `Tx`, and in a plain sqlx transaction.
+//! A handler with one `INSERT`: through `Tx`, in a plain sqlx transaction, and with an unguarded record.
 
 use axum::{Extension, Json, Router, extract::State, response::IntoResponse, routing::post};
 use idem_runtime::{Idempotency, PostgresStore, Tx, idempotent};
@@ -9,6 +9,7 @@ use crate::{
     load::{Load, new_keys, throughput},
     medians, servers,
     service::{Order, place, small_order, tenant},
+    unguarded,
 };
 
 pub const POOL_SIZE: u32 = 32;
@@ -22,7 +23,7 @@ pub async fn pool(url: &str) -> PgPool {
     PgPoolOptions::new().max_connections(POOL_SIZE).connect(url).await.unwrap()
 }
 
-async fn insert(db: &mut PgConnection, order: &Order) {
+pub async fn insert(db: &mut PgConnection, order: &Order) {
     let insert = sqlx::query("INSERT INTO orders (customer) VALUES ($1)").bind(&order.customer);
     insert.execute(db).await.unwrap();
 }
@@ -42,12 +43,14 @@ async fn once(mut tx: Tx<Postgres>, order: Json<Order>) -> impl IntoResponse {
 
 pub async fn one_insert(distance: Distance) {
     let (server, body) = (servers::Postgres::start(&[]), small_order());
-    let pool = pool(&distance.url(&server.database(), server.port)).await;
+    let url = distance.url(&server.database(), server.port);
+    let pool = pool(&url).await;
     let create = "CREATE TABLE orders (id bigserial PRIMARY KEY, customer text NOT NULL)";
     sqlx::raw_sql(create).execute(&pool).await.unwrap();
     let idem = Idempotency::new(PostgresStore::from_pool(pool.clone()));
     let ours = Router::new().route("/orders", post(once)).layer(Extension(idem)).with_state(());
     let bare = Router::new().route("/orders", post(plain)).with_state(pool.clone());
+    let least = unguarded::service(&url, pool.clone()).await;
 
     let mut expected_rows = 0;
     for (in_flight, requests) in loads(distance) {
@@ -60,12 +63,13 @@ pub async fn one_insert(distance: Distance) {
         };
         let mut rounds = Vec::new();
         for _ in 0..9 {
-            rounds.push([run(&ours).await, run(&bare).await]);
+            rounds.push([run(&ours).await, run(&bare).await, run(&least).await]);
         }
-        let [ours, bare] = medians(&rounds);
+        let [ours, bare, least] = medians(&rounds);
         println!(
-            "  {in_flight} in flight: idem {ours:.0}/s, plain {bare:.0}/s; {:.2}",
-            ours / bare
+            "  {in_flight} in flight: idem {ours:.0}/s, plain {bare:.0}/s; {:.2}. Unguarded {least:.0}/s; {:.2}",
+            ours / bare,
+            least / bare
         );
     }
 }
