@@ -121,6 +121,7 @@ impl Session {
     ) -> Result<Vec<Row>, Failure> {
         let is_direct = self.is_direct(watch).await?;
         let answer = match sql {
+            Sql::Bound(statements) if statements.is_empty() => return Ok(Vec::new()),
             Sql::Bound(mut statements) if is_direct && statements.len() == 1 => {
                 if !self.has(limits) {
                     self.limits = None;
