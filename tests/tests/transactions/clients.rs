@@ -88,7 +88,7 @@ async fn sqlx_conforms_and_a_flawed_client_does_not() {
     let store = PostgresStore::from_client(pool.clone());
     conformance::check(store.clone()).await.unwrap();
     for (flaw, check) in [
-        (Flaw::CountsRows, "fence"),
+        (Flaw::CountsRows, "fetch_bool"),
         (Flaw::HidesFailedCommits, "failed_commit"),
         (Flaw::HidesFailedStatements, "failed_statement"),
     ] {

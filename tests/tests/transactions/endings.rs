@@ -177,8 +177,25 @@ async fn behind_a_pooler_the_tx_lends_nothing_more_and_no_setting_leaks() {
             Err(_) => continue,
         });
     }
+    assert_others_can_write(&ledger, &server.through(pooler.port, &url)).await;
+}
 
-    let others = PgPool::connect(&server.through(pooler.port, &url)).await.unwrap();
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgresql and pgbouncer"]
+async fn no_setting_leaks_from_a_pool_that_has_moved_behind_a_pooler() {
+    let server = Postgres::shared();
+    let (pooler, url) = (PgBouncer::with(server, PgBouncer::FOR_SQLX_POOLS), server.database());
+    let (ledger, pool) = postgres(&url).await;
+    carry_on!(ledger, sqlx::Postgres, Mishap::Sent("ROLLBACK"), |tx, db| &mut *db);
+    let url = server.through(pooler.port, &url);
+    pool.set_connect_options(url.parse().unwrap());
+    pool.acquire().await.unwrap().close().await.unwrap();
+    assert_others_can_write(&ledger, &url).await;
+}
+
+/// While a handler that has ended its own transaction is still at work.
+async fn assert_others_can_write(ledger: &Ledger, poolers_url: &str) {
+    let others = PgPool::connect(poolers_url).await.unwrap();
     let work = async |operation: Operation| {
         let mut tx = operation.tx::<sqlx::Postgres>().unwrap();
         raw_sql("ROLLBACK").execute(tx.connection().await?).await?;

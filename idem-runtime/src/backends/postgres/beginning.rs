@@ -26,7 +26,31 @@ impl<P: Pool> PostgresStore<P> {
     }
 
     async fn borrow_unless(&self, tag: Tag, further_check: &str) -> Result<Loan<P>, P::Error> {
-        let statements = SQL.begin.fill(&[("further_check", &further_check), ("tag", &tag)]);
+        let can_guard = match self.can_guard.get() {
+            Some(known) => *known,
+            None => Box::pin(self.ask_can_guard()).await?,
+        };
+        self.begin_loan(tag, can_guard, further_check).await
+    }
+
+    /// The question costs the server too much to be asked in every transaction.
+    async fn ask_can_guard(&self) -> Result<bool, P::Error> {
+        let mut loan = self.begin_loan(Tag::random(), false, "").await?;
+        let answer = loan.fetch_watched(SQL.can_guard.text()).await?;
+        Ok(*self.can_guard.get_or_init(|| answer == Some(true)))
+    }
+
+    async fn begin_loan(
+        &self,
+        tag: Tag,
+        can_guard: bool,
+        further_check: &str,
+    ) -> Result<Loan<P>, P::Error> {
+        let statements = SQL.begin.fill(&[
+            ("further_check", &further_check),
+            ("can_guard", &can_guard),
+            ("tag", &tag),
+        ]);
         Loan::begin(&*self.pool, &self.inner.database.connections.scout, tag, &statements).await
     }
 

@@ -45,6 +45,7 @@ pub async fn check<P: Pool>(store: PostgresStore<P>) -> Result<(), Failures> {
         ("failed_commit", |trial| trial.failed_commit().boxed()),
         ("failed_statement", |trial| trial.failed_statement().boxed()),
         ("fence", |trial| trial.fence().boxed()),
+        ("fetch_bool", |trial| trial.fetch_bool().boxed()),
         ("roll_back", |trial| trial.roll_back().boxed()),
         ("dropped_session", |trial| trial.dropped_session().boxed()),
         ("give_back", |trial| trial.give_back().boxed()),
@@ -106,7 +107,7 @@ impl<P: Pool> Trial<P> {
         let open =
             self.begin_with("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; SELECT 1").await?;
         let commit = open.commit(Some(FencedWrite::Complete(self.completion()))).await?;
-        ensure(matches!(commit, Commit::Done), "`fetch_bool` must return the row's `true`")?;
+        ensure(matches!(commit, Commit::Done), "`fetch_bool` must return the row")?;
         let stored = Record::new(self.claim.owner, RecordState::Completed, self.completion().data);
         self.subject.holds(&stored, "a commit must store every byte of a parameter").await
     }
@@ -139,7 +140,17 @@ impl<P: Pool> Trial<P> {
         let another = self.begin_with("ROLLBACK AND CHAIN").await?;
         let commit = another.commit(Some(FencedWrite::Complete(self.completion()))).await;
         let is_aborted = commit.is_err_and(|error| error.is_aborted());
-        ensure(is_aborted, "`fetch_bool` must return the row's `false`")
+        ensure(is_aborted, "`fetch_bool` must return `None` for no row")
+    }
+
+    async fn fetch_bool(&self) -> Checked {
+        let mut open = self.begin().await?;
+        for (parameter, expected) in [(&[1][..], true), (&[], false)] {
+            let answer = open.session().fetch_bool("SELECT $1::bytea <> ''", &[parameter]).await;
+            let is_right = answer.map_err(StoreError::new)? == Some(expected);
+            ensure(is_right, "`fetch_bool` must return the row's value")?;
+        }
+        Ok(())
     }
 
     async fn roll_back(&self) -> Checked {

@@ -56,7 +56,7 @@ impl<P: Pool> Loan<P> {
         loop {
             let mut session = acquire(pool, scout).await?;
             let begun = scout.watch(tag, PATIENCE * (1 << tries), session.begin(statements)).await;
-            let Err(error) = begun.unwrap_or_else(went_silent::<P>) else {
+            let Err(error) = begun.unwrap_or_else(went_silent::<P, _>) else {
                 let (session, scout) = (Some(session), Arc::clone(scout));
                 return Ok(Self { session, state: State::Open, tag, scout });
             };
@@ -77,7 +77,13 @@ impl<P: Pool> Loan<P> {
     pub(super) async fn execute_watched(&mut self, statements: &str) -> Result<(), P::Error> {
         let (scout, tag) = (Arc::clone(&self.scout), self.tag);
         let executed = scout.watch(tag, PATIENCE, self.session().execute(statements)).await;
-        executed.unwrap_or_else(went_silent::<P>)
+        executed.unwrap_or_else(went_silent::<P, _>)
+    }
+
+    pub(super) async fn fetch_watched(&mut self, question: &str) -> Result<Option<bool>, P::Error> {
+        let (scout, tag) = (Arc::clone(&self.scout), self.tag);
+        let answer = scout.watch(tag, PATIENCE, self.session().fetch_bool(question, &[])).await;
+        answer.unwrap_or_else(went_silent::<P, _>)
     }
 
     /// `statements` come first, and must restore the session.
@@ -128,7 +134,7 @@ async fn give_back(mut session: impl Session, state: State) -> Option<()> {
     Some(())
 }
 
-fn went_silent<P: Pool>() -> Result<(), P::Error> {
+fn went_silent<P: Pool, T>() -> Result<T, P::Error> {
     Err(P::error(io::ErrorKind::TimedOut.into()))
 }
 

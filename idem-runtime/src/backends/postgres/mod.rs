@@ -25,7 +25,11 @@ mod takeovers;
 pub(crate) mod transaction;
 mod trouble;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use sqlx::{
@@ -69,6 +73,8 @@ pub struct PostgresStore<P = PgPool> {
     pool: Arc<P>,
     /// The store's own connections are not opened like the pool's, and so may lead elsewhere.
     is_pool_apart: bool,
+    /// Whether the pool's sessions can be made read-only between their transactions.
+    can_guard: Arc<OnceLock<bool>>,
 }
 
 struct Inner {
@@ -173,7 +179,8 @@ impl<P: Connect> PostgresStore<P> {
 
     fn with_tables(pool: P, tables: Tables) -> Self {
         let pool = Arc::new(pool);
-        Self { inner: Inner::new(pool.clone(), tables), pool, is_pool_apart: false }
+        let inner = Inner::new(pool.clone(), tables);
+        Self { inner, pool, is_pool_apart: false, can_guard: Arc::default() }
     }
 }
 
@@ -184,7 +191,8 @@ impl<P: Pool> PostgresStore<P> {
     /// Each transaction first checks that it is in the database that has the records. If it is not,
     /// it does not begin, and its error says why.
     pub fn with_transactions_from<Other: Pool>(self, pool: Other) -> PostgresStore<Other> {
-        PostgresStore { inner: self.inner, pool: Arc::new(pool), is_pool_apart: true }
+        let (inner, pool) = (self.inner, Arc::new(pool));
+        PostgresStore { inner, pool, is_pool_apart: true, can_guard: Arc::default() }
     }
 
     /// A store like this one, with its records in `table`, or `schema.table`.
@@ -410,7 +418,12 @@ impl<P: Pool> Store for PostgresStore<P> {
 
 impl<P> Clone for PostgresStore<P> {
     fn clone(&self) -> Self {
-        Self { inner: Arc::clone(&self.inner), pool: Arc::clone(&self.pool), ..*self }
+        Self {
+            inner: Arc::clone(&self.inner),
+            pool: Arc::clone(&self.pool),
+            is_pool_apart: self.is_pool_apart,
+            can_guard: Arc::clone(&self.can_guard),
+        }
     }
 }
 

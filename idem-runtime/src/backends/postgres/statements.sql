@@ -322,20 +322,24 @@ WHERE (SELECT set_config('role', 'none', true)) <> '' AND (state <> 'active' OR 
 
 -- A HANDLER'S TRANSACTION
 --
--- A statement that must fail does so by casting its message to a number.
+-- A statement that must fail does so by casting its message to a number. Those in a simple query are
+-- planned each time, and every function call in them shows in the throughput.
+
+-- name: can_guard
+-- Whether a session may be made read-only between its transactions. Behind a pooler that would reach
+-- other clients, so it must be direct, as in `greet`. A reset must also make it writable again.
+SELECT count(*) = 2 FROM pg_show_all_settings()
+WHERE name = 'extra_float_digits' AND source = 'client' AND setting <> '1'
+    OR name = 'default_transaction_read_only' AND reset_val = 'off';
 
 -- name: begin
 -- Follows `BEGIN`. It has a transaction of its own, because a snapshot would keep the handler from
 -- choosing its isolation level, and each distinct `SET` would be an entry in `pg_stat_statements`.
 --
--- A direct session becomes read-only outside the transaction that follows, so that no write commits
--- by itself after a `ROLLBACK`. Behind a pooler that would reach other clients. Finding out which it
--- is takes long, so the backend remembers. The default must be one that a reset brings back.
-SELECT (CASE WHEN current_setting('transaction_read_only') = 'on' THEN 'the server is read-only' {further_check} END)::int,
-    CASE WHEN current_setting('extra_float_digits') = '1' THEN NULL
-        WHEN coalesce(nullif(current_setting('idem.is_direct', true), ''), set_config('idem.is_direct',
-            (SELECT (source = 'client')::text FROM pg_show_all_settings() WHERE name = 'extra_float_digits'), false))::bool
-            AND set_config('default_transaction_read_only', NULL, true) = 'off'
+-- Where it can, it makes the session read-only outside the transaction that follows, so that no write
+-- commits by itself after a `ROLLBACK`. The pool's address may have moved to a pooler since it was asked.
+SELECT (CASE WHEN current_setting('transaction_read_only')::bool THEN 'the server is read-only' {further_check} END)::int,
+    CASE WHEN {can_guard} AND current_setting('extra_float_digits') <> '1'
         THEN set_config('default_transaction_read_only', 'on', false) END,
     set_config('idem.name', current_setting('application_name'), false),
     set_config('application_name',
@@ -347,33 +351,33 @@ COMMIT AND CHAIN;
 DECLARE idem_guard CURSOR WITH HOLD FOR SELECT current_setting('only idem may end this transaction');
 
 -- name: hand_over
--- Returns whether this is still the transaction that idem began. If so, it keeps `$1` for the
--- statements that commit, and sets aside the handler's role and search path for the store's. From
--- here on a wait for a lock ends on the server when it times out in idem. It also does what
--- `restore` does, but the transaction keeps its tag to its end.
-SELECT CASE WHEN right(current_setting('idem.tag', true), 16) = encode(timestamptz_send(now()), 'hex') THEN num_nulls(
+-- Returns no row unless this is still the transaction that idem began. It keeps `$1` for the statements
+-- that commit. From here on a wait for a lock ends on the server when it times out in idem. It also does
+-- what `restore` does, but the transaction keeps its tag to its end.
+--
+-- The row says whether it has set aside the handler's role and search path for the store's.
+SELECT CASE WHEN current_setting('role') = convert_from($2, 'UTF8') AND current_setting('search_path') = convert_from($3, 'UTF8')
+    THEN false ELSE num_nulls(
+        set_config('idem.role', current_setting('role'), true),
+        set_config('idem.search_path', current_setting('search_path'), true),
+        set_config('role', convert_from($2, 'UTF8'), true),
+        set_config('search_path', convert_from($3, 'UTF8'), true)) = 0 END
+WHERE CASE WHEN right(current_setting('idem.tag', true), 16) = encode(timestamptz_send(now()), 'hex') THEN num_nulls(
     set_config('idem.data', encode($1, 'hex'), true),
-    set_config('idem.role', current_setting('role'), true),
-    set_config('idem.search_path', current_setting('search_path'), true),
-    set_config('role', convert_from($2, 'UTF8'), true),
-    set_config('search_path', convert_from($3, 'UTF8'), true),
     set_config('lock_timeout', convert_from($4, 'UTF8'), true),
-    CASE WHEN current_setting('idem.is_direct', true) = 'true' AND current_setting('default_transaction_read_only') = 'on'
-        THEN set_config('default_transaction_read_only', NULL, false) END,
+    CASE WHEN current_setting('default_transaction_read_only')::bool THEN set_config('default_transaction_read_only', NULL, false) END,
     CASE WHEN set_config('application_name', NULL, false) <> current_setting('idem.name')
         THEN set_config('application_name', current_setting('idem.name'), false) END,
-    set_config('application_name', current_setting('idem.tag'), true)) >= 0
-ELSE false END;
+    set_config('application_name', current_setting('idem.tag'), true)) >= 0 END;
 
 -- name: fence_completion
 -- Goes in one message with the commit, and fails unless the record is still the run's. It is an
 -- upsert only because an `UPDATE` would read the index, which under SERIALIZABLE makes unrelated
--- handlers fail each other. The handler's settings come back for deferred triggers.
-INSERT INTO {records} AS r (key, owner, data, expires_at) VALUES ('{key}', decode('{owner}', 'hex'), '', now())
-ON CONFLICT (key) DO UPDATE SET lease_ends_at = NULL, expires_at = clock_timestamp() + {ttl} * interval '1 us',
+-- handlers fail each other.
+INSERT INTO {records} AS r (key, owner, data, expires_at) VALUES ('{key}', E'\\x{owner}', '', 'epoch')
+ON CONFLICT (key) DO UPDATE SET lease_ends_at = NULL, expires_at = clock_timestamp() + float8 '{ttl}' * interval '1 us',
     data = CASE WHEN r.owner = excluded.owner AND r.lease_ends_at IS NOT NULL THEN decode(current_setting('idem.data'), 'hex') ELSE '' END
-RETURNING (CASE WHEN octet_length(r.data) = 0 THEN 'the lease was lost' END)::int,
-    set_config('role', current_setting('idem.role'), true), set_config('search_path', current_setting('idem.search_path'), true);
+RETURNING (CASE WHEN r.data = '' THEN 'the lease was lost' END)::int;
 
 -- name: delete_own_steps
 -- Comes before that. Under SERIALIZABLE it would be such a read, so the sweep deletes them then.
@@ -383,10 +387,13 @@ DELETE FROM {steps} WHERE key = '{key}' AND current_setting('transaction_isolati
 -- As `fence_completion`, for a step.
 INSERT INTO {steps} (key, place, data) VALUES ('{key}', {place}, decode(current_setting('idem.data'), 'hex'))
 ON CONFLICT (key, place) DO UPDATE SET data = excluded.data;
-INSERT INTO {records} AS r (key, owner, data, expires_at) VALUES ('{key}', decode('{owner}', 'hex'), '', now())
+INSERT INTO {records} AS r (key, owner, data, expires_at) VALUES ('{key}', E'\\x{owner}', '', 'epoch')
 ON CONFLICT (key) DO UPDATE SET data = CASE WHEN r.owner = excluded.owner AND r.lease_ends_at IS NOT NULL THEN r.data ELSE '' END
-RETURNING (CASE WHEN octet_length(r.data) = 0 THEN 'the lease was lost' END)::int,
-    set_config('role', current_setting('idem.role'), true), set_config('search_path', current_setting('idem.search_path'), true);
+RETURNING (CASE WHEN r.data = '' THEN 'the lease was lost' END)::int;
+
+-- name: hand_back
+-- Follows a fence, so that deferred triggers run under the settings that `hand_over` has set aside.
+SELECT set_config('role', current_setting('idem.role'), true), set_config('search_path', current_setting('idem.search_path'), true);
 
 -- name: check_transaction
 -- Before a commit that has no record.
@@ -395,7 +402,6 @@ SELECT (CASE WHEN right(current_setting('idem.tag', true), 16) = encode(timestam
 
 -- name: restore
 -- Undoes what `begin` did to the session, once its transaction commits.
-SELECT CASE WHEN current_setting('idem.is_direct', true) = 'true' AND current_setting('default_transaction_read_only') = 'on'
-        THEN set_config('default_transaction_read_only', NULL, false) END,
+SELECT CASE WHEN current_setting('default_transaction_read_only')::bool THEN set_config('default_transaction_read_only', NULL, false) END,
     CASE WHEN set_config('application_name', NULL, false) <> current_setting('idem.name', true)
         THEN set_config('application_name', current_setting('idem.name'), false) END;

@@ -78,8 +78,7 @@ impl<P: Pool> PostgresTransaction<P> {
         let mut statements = match write.zip(self.fence) {
             Some((write, fence)) => {
                 let (data, statements) = fenced(&self.database.tables.sql, &write);
-                self.hand_over(data, fence.store_timeout).await?;
-                statements
+                statements + self.hand_over(data, fence.store_timeout).await?
             }
             None => format!("{} {}", SQL.check_transaction.text(), SQL.restore.text()),
         };
@@ -99,13 +98,16 @@ impl<P: Pool> PostgresTransaction<P> {
 
     /// The data goes ahead as a bound parameter, so that the fence can share the commit's message.
     /// The record's row is then never locked while the server waits for this process.
-    async fn hand_over(&mut self, data: &[u8], timeout: Duration) -> Result<(), StoreError> {
+    ///
+    /// Returns what must follow the fence.
+    async fn hand_over(&mut self, data: &[u8], timeout: Duration) -> Result<&str, StoreError> {
         let Login { role, search_path } = &*self.database.prepare().await?;
         let timeout = i32::try_from(timeout.as_millis()).unwrap_or(i32::MAX).to_string();
         let parameters = [data, role.as_bytes(), search_path.as_bytes(), timeout.as_bytes()];
         match self.loan.session().fetch_bool(SQL.hand_over.text(), &parameters).await {
-            Ok(Some(true)) => Ok(()),
-            Ok(_) => Err(StoreError::aborted(ENDED_EARLY)),
+            Ok(Some(true)) => Ok(SQL.hand_back.text()),
+            Ok(Some(false)) => Ok(""),
+            Ok(None) => Err(StoreError::aborted(ENDED_EARLY)),
             Err(error) if is_aborted::<P>(&error) => Err(StoreError::aborted(error)),
             Err(error) => {
                 Err(StoreError::context("the transaction was lost while the handler ran", error))
