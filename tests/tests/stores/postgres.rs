@@ -107,7 +107,8 @@ async fn tls_conforms_and_is_verified() {
 
     let store = connect(&format!("{url}&sslrootcert={}", root.display())).await;
     check(store.clone()).await.unwrap();
-    assert_eq!(count(store.pool(), "pg_stat_ssl WHERE NOT ssl").await, 0);
+    let in_plain_text = "pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE NOT ssl AND backend_type = 'client backend'";
+    assert_eq!(count(store.pool(), in_plain_text).await, 0);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -123,7 +124,7 @@ async fn a_claim_is_one_round_trip_and_a_replay_writes_nothing() {
     let rig = rig(store.clone());
     let first = rig.send(&order("k")).await;
     let next_transaction = async || -> String {
-        sqlx::query_scalar("SELECT pg_snapshot_xmax(pg_current_snapshot())::text")
+        sqlx::query_scalar("SELECT txid_snapshot_xmax(txid_current_snapshot())::text")
             .fetch_one(store.pool())
             .await
             .unwrap()
@@ -226,7 +227,8 @@ async fn a_plan_made_for_an_empty_table_does_not_scan_a_full_one() {
     // A backend reports its reads when it ends.
     let backends =
         "pg_stat_activity WHERE application_name = 'store' AND datname = current_database()";
-    execute(&pool, &format!("SELECT pg_terminate_backend(pid, 10000) FROM {backends}")).await;
+    execute(&pool, &format!("SELECT pg_terminate_backend(pid) FROM {backends}")).await;
+    eventually("they have ended", async || (count(&pool, backends).await == 0).then_some(())).await;
     let table = "pg_stat_user_tables WHERE relname = 'idem_records' AND n_tup_upd >= 48";
     eventually("the reads are reported", async || (count(&pool, table).await == 1).then_some(()))
         .await;
